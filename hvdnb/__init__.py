@@ -21,7 +21,7 @@ _HOMES = {
     "evaluate": "training.evaluation",
     "predict": "training.prediction",
     "progress": "training.custom_loops",
-    "shard": "training.sharding",
+    "shard": "training.data.sharding",
     "once": "training.once",
     "check_sync": "training.replicas",
     "read_tfrecords": "training.tfrecords",

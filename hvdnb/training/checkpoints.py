@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdnb.errors import UsageError
 from hvdnb.training import checkpoint_files, replicas
-from hvdnb.training.feeds import Position
+from hvdnb.training.data.feeds import Position
 from hvdnb.training.once import once
 from hvdnb.training.optimizers import optimizers_of
 from hvdnb.values import parse_duration

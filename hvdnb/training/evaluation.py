@@ -8,9 +8,10 @@ import keras
 
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import arrays, callback_rules, metrics, replicas
-from hvdnb.training.feeds import Batch, Feed, Position
-from hvdnb.training.inputs import any_batch, make_feed
+from hvdnb.training import callback_rules, metrics, replicas
+from hvdnb.training.data import arrays
+from hvdnb.training.data.feeds import Batch, Feed, Position
+from hvdnb.training.data.inputs import any_batch, make_feed
 from hvdnb.training.progress import Reporter
 from hvdnb.training.steps import cached, traced
 

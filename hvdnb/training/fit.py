@@ -17,9 +17,9 @@ from hvdnb.training.callbacks import (
     settable_rate,
 )
 from hvdnb.training.checkpoints import Checkpoints, FitState
+from hvdnb.training.data.feeds import GeneratorFeed, Position
+from hvdnb.training.data.inputs import make_feed, split_for_validation
 from hvdnb.training.evaluation import require_compiled
-from hvdnb.training.feeds import GeneratorFeed, Position
-from hvdnb.training.inputs import make_feed, split_for_validation
 from hvdnb.training.loop import Loop, Plan
 
 

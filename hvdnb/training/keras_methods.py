@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
-from hvdnb.training import callback_rules, pipelines, replicas
+from hvdnb.training import callback_rules, replicas
 from hvdnb.training.callbacks import BroadcastGlobalVariablesCallback, Logs
+from hvdnb.training.data import pipelines
+from hvdnb.training.data.sharding import OVERLAPPING_PARTS
 from hvdnb.training.lockstep import Lockstep, Point, training
 from hvdnb.training.optimizers import IS_KERAS_2, optimizers_of, reducer_of
 from hvdnb.training.progress import Reporter
-from hvdnb.training.sharding import OVERLAPPING_PARTS
 from hvdnb.training.steps import distributed_step, note_xla_off
 
 _NOT_DISTRIBUTED = (

@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
-from hvdnb.training import arrays, callback_rules, exchange, metrics, replicas, steps
+from hvdnb.training import callback_rules, exchange, metrics, replicas, steps
 from hvdnb.training.checkpoints import Checkpoints, FitState
+from hvdnb.training.data import arrays
+from hvdnb.training.data.feeds import Batch, Feed, Position
+from hvdnb.training.data.inputs import any_batch
 from hvdnb.training.evaluation import evaluate_batches, one_pass
-from hvdnb.training.feeds import Batch, Feed, Position
-from hvdnb.training.inputs import any_batch
 from hvdnb.training.keras_methods import CHANGED_ON_ONE_RANK
 from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks, training
 from hvdnb.training.optimizers import build

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import arrays, exchange
+from hvdnb.training import exchange
+from hvdnb.training.data import arrays
 
 State = list[np.ndarray]
 

@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import arrays, callback_rules, exchange, replicas
+from hvdnb.training import callback_rules, exchange, replicas
+from hvdnb.training.data import arrays
+from hvdnb.training.data.feeds import Batch
+from hvdnb.training.data.inputs import make_feed
 from hvdnb.training.evaluation import one_pass
-from hvdnb.training.feeds import Batch
-from hvdnb.training.inputs import make_feed
 from hvdnb.training.prediction_files import write_predictions
 from hvdnb.training.progress import Reporter
 from hvdnb.training.steps import cached, traced

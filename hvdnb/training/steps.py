@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from hvdnb.engine.context import note
-from hvdnb.training.arrays import batch_rows
+from hvdnb.training.data.arrays import batch_rows
 from hvdnb.training.direct_calls import DirectCalls
 from hvdnb.training.optimizers import IS_KERAS_2, apply_unreduced, reducer_of
 from hvdnb.training.reduction import Reducer

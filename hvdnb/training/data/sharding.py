@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import arrays, exchange, pipelines
+from hvdnb.training import exchange
+from hvdnb.training.data import arrays, pipelines
 from hvdnb.values import part_of
 
 OVERLAPPING_PARTS = (

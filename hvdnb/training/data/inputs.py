@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
-from hvdnb.training import arrays, exchange, feeds, pipelines, tfrecords
-from hvdnb.training.feeds import Batch, Feed
+from hvdnb.training import exchange, tfrecords
+from hvdnb.training.data import arrays, feeds, pipelines
+from hvdnb.training.data.feeds import Batch, Feed
+from hvdnb.training.data.sharding import check_one_order
 from hvdnb.training.replicas import weights_of
-from hvdnb.training.sharding import check_one_order
 from hvdnb.values import parse_count
 
 _DEFAULT_BATCH_SIZE = 32

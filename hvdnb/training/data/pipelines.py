@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdnb.training import arrays
+from hvdnb.training.data import arrays
 
 _SEEDED = re.compile("Shuffle|Random|DataService")
 # A directed interleave has no seed of its own: one of its inputs gives the order.

@@ -16,7 +16,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.engine.context import worker
-from hvdnb.training import arrays, exchange, pipelines
+from hvdnb.training import exchange
+from hvdnb.training.data import arrays, pipelines
 
 # (x,), (x, y) or (x, y, sample_weight)
 Batch = tuple[Any, ...]
