@@ -71,6 +71,8 @@ class Progress(Event):
     metrics: dict[str, str]
     ends_epoch: bool
     done: bool
+    # How many rows an epoch has, and where they come from.
+    data: str = ""
 
 
 @dataclass(frozen=True)

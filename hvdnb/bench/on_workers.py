@@ -22,6 +22,7 @@ from hvdnb.training.prediction import predict
 
 _ALLREDUCE_BYTES = [4, *(1024 * 16**power for power in range(5))]
 _SECONDS_PER_SIZE = 0.5
+_OWN: dict[str, Any] = {"data": "sharded", "verify": False}
 
 
 class _Stopwatch(keras.callbacks.Callback):
@@ -68,7 +69,7 @@ class Bench:
         data = self._batches(files)
 
         def run(steps: int, verbose: int) -> float:
-            fit(model, data, steps_per_epoch=steps, verbose=verbose, callbacks=[watch])
+            fit(model, data, steps_per_epoch=steps, verbose=verbose, callbacks=[watch], **_OWN)
             return watch.seconds
 
         if not (files and workload.epochs):
@@ -98,7 +99,7 @@ class Bench:
         data = self._batches(self._records.held_out if self._records else None)
 
         def run(steps: int, verbose: int) -> float:
-            predict(self._model, data, steps=steps, verbose=verbose, callbacks=[watch])
+            predict(self._model, data, steps=steps, verbose=verbose, callbacks=[watch], **_OWN)
             return watch.seconds
 
         return self._speed(run)
@@ -129,7 +130,7 @@ class Bench:
         size = self._workload.batch_size
         if files is None:
             batch = models.random_images(self._workload, size, seed=hvd.rank())
-            return tf.data.Dataset.from_tensors(batch).repeat().shard(1, 0)
+            return tf.data.Dataset.from_tensors(batch).repeat()
         examples = tfrecords.read_tfrecords(files, parse=self._parse, shuffle=True)
         return examples.repeat().batch(size, drop_remainder=True).prefetch(2)
 

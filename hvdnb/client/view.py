@@ -41,6 +41,7 @@ def describe_task(task: Task, is_running: bool = False) -> str:
             *describe_position(task.lead),
             *metrics,
             *describe_speed(task, is_running),
+            *([f"({task.lead.data})"] if task.lead.data else []),
         ]
     )
 

@@ -1,11 +1,10 @@
 """Makes values that depend on a whole batch those of the global batch: the moments of
-synchronised batch normalisation, and the divisor of a loss."""
+synchronised batch normalisation, the divisor of a loss, and a mean that is taken once a batch."""
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
-import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
@@ -13,6 +12,8 @@ from hvdnb.training.optimizers import IS_KERAS_2
 from hvdnb.training.tracing import (
     current_share,
     current_step,
+    current_trial,
+    ranks_in_step,
     replace_method,
     sum_over_ranks,
     within,
@@ -58,7 +59,10 @@ def _global_moments(inputs: Any, axes: list[int], mask: Any) -> tuple[Any, Any]:
 
 def _hook_moments(original: Callable[..., Any]) -> Callable[..., Any]:
     def moments(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.synchronized or hvd.size() == 1 or tf.distribute.has_strategy():
+        if (trial := current_trial()) and trial.is_neutral:
+            known = (self.moving_mean, self.moving_variance)
+            return tuple(tf.cast(tf.convert_to_tensor(value), inputs.dtype) for value in known)
+        if not self.synchronized or ranks_in_step() == 1 or tf.distribute.has_strategy():
             return original(self, inputs, *args, **kwargs)
         if IS_KERAS_2:
             axes, mask, keep = args[0], kwargs.get("mask"), kwargs.get("keep_dims")
@@ -100,13 +104,16 @@ def _divisor(loss: Any, y_pred: Any, sample_weight: Any) -> Any:
 def _hook_loss(original: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         value = _marking(original, False)(self, y_true, y_pred, sample_weight)
-        share = current_share()
-        if share is None or hvd.size() == 1 or not getattr(_losses, "compiled", False):
+        step, share = current_step(), current_share()
+        if share is None or ranks_in_step() == 1 or not getattr(_losses, "compiled", False):
             return value
+        assert step
         # Ranks' losses are averaged by share. `part` is the weight that this one should get.
         if self.reduction in ("sum", "none", None):
             part = tf.constant(1.0)
-        elif (divisor := _divisor(self, y_pred, sample_weight)) is not None:
+        elif (
+            step.is_on_all_ranks and (divisor := _divisor(self, y_pred, sample_weight)) is not None
+        ):
             divisor *= tf.cast(share > 0, tf.float32)
             part = tf.math.divide_no_nan(divisor, sum_over_ranks(divisor))
         else:
@@ -116,7 +123,30 @@ def _hook_loss(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def may_need_all_ranks(model: Any) -> bool:
+    """Whether a test step may hold a collective, for which a rank without rows is needed too."""
+    for layer in model._flatten_layers(include_self=True):
+        has_own_mask = not type(layer).compute_mask.__module__.startswith(("keras.", "tf_keras."))
+        makes_mask = getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
+        if has_own_mask or makes_mask or getattr(layer, "synchronized", False):
+            return True
+    losses = tf.nest.flatten(getattr(model, "loss", None))
+    return any(getattr(loss, "reduction", "") == "mean_with_sample_weight" for loss in losses)
+
+
+def _hook_mean(original: Callable[..., Any]) -> Callable[..., Any]:
+    def update_state(self: Any, values: Any, sample_weight: Any = None) -> Any:
+        share = current_share()
+        is_number = isinstance(values, int | float) or getattr(values, "shape", None) == ()
+        if share is not None and sample_weight is None and is_number:
+            sample_weight = tf.cast(share, self.dtype)  # All ranks together count it once.
+        return original(self, values, sample_weight)
+
+    return update_state
+
+
 def install() -> None:
+    replace_method(keras.metrics.Mean, "update_state", _hook_mean)
     # Keras has no public hook for either; the tests compare with one process on each version.
     replace_method(keras.layers.BatchNormalization, "_moments", _hook_moments)
     if not IS_KERAS_2:

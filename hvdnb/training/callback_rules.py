@@ -6,6 +6,8 @@ from typing import Any
 import horovod.tensorflow as hvd
 import keras
 
+from hvdnb.engine.context import worker
+from hvdnb.errors import UsageError
 from hvdnb.training import exchange, replicas
 from hvdnb.training.exchange import EVERYONE
 
@@ -15,6 +17,19 @@ _WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger, keras.ca
 def as_list(callbacks: Any) -> list[Any]:
     callbacks = getattr(callbacks, "callbacks", callbacks) or []
     return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+
+
+def rank0(callback: Any) -> Any:
+    """The callback on rank 0, and one that does nothing on the others. For trackers and writers.
+
+    If making it already starts a run, pass its class or a function that makes it.
+    """
+    is_first = worker().rank == 0
+    if not (isinstance(callback, keras.callbacks.Callback) or callable(callback)):
+        raise UsageError("hvdnb.rank0 takes one Keras callback, or a function that makes it.")
+    if not is_first:
+        return keras.callbacks.Callback()
+    return callback if isinstance(callback, keras.callbacks.Callback) else callback()
 
 
 def writing_once(callbacks: Sequence[Any], by_path: bool, process_set: Any = EVERYONE) -> list[Any]:

@@ -2,13 +2,15 @@
 
 import os
 import random
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
-from hvdnb.training import callback_rules, exchange
+from hvdnb.training import callback_rules, exchange, overrides, settings
 from hvdnb.training.callbacks import (
     BroadcastGlobalVariablesCallback,
     LearningRateWarmupCallback,
@@ -18,9 +20,11 @@ from hvdnb.training.callbacks import (
 )
 from hvdnb.training.checkpoints import Checkpoints, FitState
 from hvdnb.training.data.feeds import GeneratorFeed, Position
-from hvdnb.training.data.inputs import make_feed, split_for_validation
+from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_ownership
+from hvdnb.training.data.ownership import Request, check_no_leak
 from hvdnb.training.evaluation import require_compiled
 from hvdnb.training.loop import Loop, Plan
+from hvdnb.training.validation import Validation
 
 
 def fit(
@@ -46,15 +50,21 @@ def fit(
     checkpoint_every: int | str | None = None,
     warmup_epochs: float = 0,
     parse: Any = None,
+    data: str | None = None,
+    verify: bool | None = None,
 ) -> Any:
     """`model.fit` on all ranks, with the result of one process at `batch_size` times their number.
 
-    Every rank passes the whole data; `batch_size` is per worker. Returns a History.
+    Every rank passes all the data, or its own part; `batch_size` is per worker. Returns a History.
 
     checkpoint: a folder to save to, and to resume from if it holds a checkpoint.
     checkpoint_every: epochs (1 by default), "500 steps" or a time such as "10m".
     warmup_epochs: the rate rises from 1/workers of the optimizer's to all of it.
     parse: turns one TFRecord into `(x, y)`, when `x` names TFRecord files.
+    data: "same" if every rank holds all the data, "sharded" if each holds its own part.
+        Without it, the rows decide.
+    verify: whether to compare a few steps with one process first. By default that is done once,
+        if the model holds your own code or carries state.
     """
     require_compiled(model)
     if process_set_of(model).process_set_id != 0:
@@ -62,25 +72,89 @@ def fit(
     if checkpoint is None and checkpoint_every is not None:
         raise UsageError("checkpoint_every needs a folder: add checkpoint=DIR.")
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, checkpoint_every, model)
-    callbacks = _own_callbacks(callback_rules.as_list(callbacks))
+    arguments = {
+        "x": x,
+        "y": y,
+        "batch_size": batch_size,
+        "epochs": epochs,
+        "verbose": verbose,
+        "callbacks": callbacks,
+        "validation_split": validation_split,
+        "validation_data": validation_data,
+        "shuffle": shuffle,
+        "class_weight": class_weight,
+        "sample_weight": sample_weight,
+        "initial_epoch": initial_epoch,
+        "steps_per_epoch": steps_per_epoch,
+        "validation_steps": validation_steps,
+        "validation_batch_size": validation_batch_size,
+        "validation_freq": validation_freq,
+    }
+    run = partial(_fit, model, checkpoints, warmup_epochs, parse, stated_ownership(data), verify)
+    return overrides.call(model, "fit", overrides.given(fit, arguments), run)
 
-    data = (x, y, sample_weight)
-    if validation_split and validation_data is None:
-        data, validation_data = split_for_validation(data, validation_split)
-    feed = make_feed(model, *data, batch_size, parse, shuffled=bool(shuffle))
+
+def _fit(
+    model: Any,
+    checkpoints: Checkpoints | None,
+    warmup_epochs: float,
+    parse: Any,
+    stated: str | None,
+    verify: bool | None,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool = True,
+    class_weight: dict[int, float] | None = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+) -> Any:
+    """Takes the arguments of Keras's `fit`, as a model's own `fit` may have changed them."""
+    epochs, initial_epoch, shuffle, class_weight, validation_split, warmup_epochs = (
+        settings.of_rank_0(
+            epochs=epochs,
+            initial_epoch=initial_epoch,
+            shuffle=bool(shuffle),
+            class_weight=class_weight,
+            validation_split=0.0 if validation_data is not None else validation_split,
+            warmup_epochs=warmup_epochs,
+        ).values()
+    )
+    callbacks = _own_callbacks(callback_rules.as_list(callbacks))
+    request = Request(stated=stated, steps=steps_per_epoch, epochs=epochs)
+    feed = make_feed(model, x, y, sample_weight, batch_size, parse, request, shuffled=shuffle)
     if feed.endless and not steps_per_epoch:
         raise UsageError("The dataset repeats forever. Pass steps_per_epoch.")
+
     validation = None
-    if validation_data is not None:
-        val_x, val_y, val_weight = _unpack(validation_data)
-        validation = make_feed(
-            model, val_x, val_y, val_weight, validation_batch_size or batch_size, parse
+    held_out_size = validation_batch_size or batch_size
+    if validation_split:
+        feed, held_out = split_for_validation(feed, validation_split, held_out_size)
+        validation = Validation(held_out, held_out_size, validation_steps, validation_freq, verify)
+    elif validation_data is not None:
+        request = Request(stated=stated, steps=validation_steps)
+        if stated == "sharded":  # Many validate on all the data, beside their own part.
+            request = replace(request, stated=None, presumes_parts=True)
+        given = _unpack(validation_data)
+        held_out = make_feed(model, *given, held_out_size, parse, request)
+        check_no_leak(feed, held_out)
+        validation = Validation(
+            held_out, held_out_size, validation_steps, validation_freq, verify, given
         )
 
     own_steps = steps_per_epoch or feed.steps
-    if warmup_epochs and own_steps is None and not isinstance(feed, GeneratorFeed):
+    if warmup_epochs and not isinstance(feed, GeneratorFeed) and None in exchange.gather(own_steps):
         note("counting the batches for the warm-up; steps_per_epoch saves this pass.")
-        own_steps = sum(1 for _ in feed.batches(Position(), None))
+        own_steps = feed.count_steps()
     # Python's generator is the one that keras.utils.set_random_seed seeds for Keras's own draws.
     seed, lengths = zip(*exchange.gather((random.getrandbits(31), own_steps)), strict=True)
     saved = checkpoints.find() if checkpoints else None
@@ -95,12 +169,11 @@ def fit(
         epochs=epochs,
         steps=None if None in lengths else max(lengths),
         fixed_steps=bool(steps_per_epoch),
-        shuffle=bool(shuffle),
+        shuffle=shuffle,
         class_weight=class_weight,
         validation=validation,
-        validation_steps=validation_steps,
-        validation_freq=validation_freq,
         verbose=verbose,
+        verify=verify,
     )
     try:
         return Loop(model, plan, state, callbacks, checkpoints).run(resumes=saved is not None)
@@ -118,7 +191,8 @@ def _own_callbacks(callbacks: list[Any]) -> list[Any]:
     return callback_rules.writing_once(needed, by_path=False)
 
 
-def _unpack(data: Any) -> list[Any]:
+def _unpack(data: Any) -> tuple[Any, Any, Any]:
     """To x, y and weights. A list of paths is x alone."""
     is_group = isinstance(data, tuple | list) and not isinstance(data[0], str | os.PathLike)
-    return [*(data if is_group else [data]), None, None][:3]
+    parts = [*(data if is_group else [data]), None, None]
+    return parts[0], parts[1], parts[2]

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
-from hvdnb.training import callback_rules, replicas
+from hvdnb.training import callback_rules, overrides, random_draws, replicas, tapes
 from hvdnb.training.callbacks import BroadcastGlobalVariablesCallback, Logs
-from hvdnb.training.data import pipelines
+from hvdnb.training.data import file_caches, pipelines
 from hvdnb.training.data.sharding import OVERLAPPING_PARTS
 from hvdnb.training.lockstep import Lockstep, Point, training
 from hvdnb.training.optimizers import IS_KERAS_2, optimizers_of, reducer_of
@@ -111,6 +111,8 @@ def _with_progress(method: Callable[..., Any], run: Callable[..., Any]) -> Calla
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = signature.bind(*args, **kwargs)
+        if distributed := overrides.redirected(args[0], method.__name__):
+            return distributed(**{k: v for k, v in call.arguments.items() if k != "self"})
         callbacks = call.arguments.get("callbacks")
         if isinstance(callbacks, keras.callbacks.CallbackList) and method.__name__ != "fit":
             return method(*args, **kwargs)  # This is the validation inside a fit.
@@ -147,6 +149,8 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
     if IS_KERAS_2 and model.jit_compile:
         note_xla_off("this is Keras 2")
         model.jit_compile = False
+    if len(process_set.ranks) == worker().size and not reducer.local_variables:
+        replicas.align_constants(model, of_training=False)
     callbacks = callback_rules.writing_once(callbacks, True, process_set)
     broadcasts = [c for c in callbacks if isinstance(c, BroadcastGlobalVariablesCallback)]
     others = [c for c in callbacks if c not in broadcasts]
@@ -197,6 +201,9 @@ def _hook_input_pipelines() -> None:
 
 def install() -> None:
     _hook_input_pipelines()
+    file_caches.install()
+    random_draws.install()
+    tapes.install()
     model = keras.Model
     model.fit = _with_progress(model.fit, _fit)
     for name in ("evaluate", "predict"):

@@ -16,6 +16,7 @@ from hvdnb.training.exchange import EVERYONE
 
 
 class Point(IntEnum):
+    NEXT_TEST_BATCH = -1
     NEXT_BATCH = 0
     STEP_BEGIN = 1
     STEP_END = 2
@@ -121,6 +122,20 @@ class Lockstep:
             self._rate = rates[changer]
         else:
             self._rate = rates[0]
+
+
+def next_test_step(rows: int | None, stop: bool) -> list[int] | None:
+    """Every rank's rows, or None once all have run out or one wants to stop."""
+    own = Vote(Point.NEXT_TEST_BATCH, stop, 0, 0, -1 if rows is None else rows, 0)
+    votes = [Vote(*row) for row in worker().supervisor.agreement.exchange(own)]
+    if any(vote.point != own.point for vote in votes):
+        raise UsageError(
+            "The ranks are out of step: only some of them evaluate. Call hvdnb.evaluate on every "
+            "rank, and give all the same validation_data and validation_freq."
+        )
+    if any(vote.stop for vote in votes) or all(vote.rows < 0 for vote in votes):
+        return None
+    return [max(0, int(vote.rows)) for vote in votes]
 
 
 @contextmanager

@@ -10,25 +10,29 @@ from itertools import chain
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import callback_rules, exchange, metrics, replicas, steps
 from hvdnb.training.checkpoints import Checkpoints, FitState
 from hvdnb.training.data import arrays
-from hvdnb.training.data.feeds import Batch, Feed, Position
-from hvdnb.training.data.inputs import any_batch
-from hvdnb.training.evaluation import evaluate_batches, one_pass
+from hvdnb.training.data.arrays import Batch
+from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.keras_methods import CHANGED_ON_ONE_RANK
 from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks, training
 from hvdnb.training.optimizers import build
 from hvdnb.training.progress import Reporter
+from hvdnb.training.stepper import Stepper, any_batch
+from hvdnb.training.validation import Validation
+from hvdnb.training.verification import automatic
+from hvdnb.training.verification.report import Part
 from hvdnb.unattended import is_batch_job
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What one fit is to do."""
+
     feed: Feed
     epochs: int
     steps: int | None
@@ -36,13 +40,14 @@ class Plan:
     fixed_steps: bool
     shuffle: bool
     class_weight: dict[int, float] | None
-    validation: Feed | None
-    validation_steps: int | None
-    validation_freq: int | list[int]
+    validation: Validation | None
     verbose: Any
+    verify: bool | None
 
 
 class Loop:
+    """Runs a plan on this rank, in step with the others."""
+
     def __init__(
         self,
         model: Any,
@@ -54,14 +59,11 @@ class Loop:
         self._model, self._plan, self._state = model, plan, state
         self._callbacks, self._checkpoints = callbacks, checkpoints
         self._reporter = Reporter("fit", plan.verbose, plan.steps, plan.epochs)
+        rows = None if plan.fixed_steps else plan.feed.rows
+        self._reporter.describe_data(rows, plan.feed.sharing.value)
         self._lockstep = Lockstep(model, callbacks)
-        self._step = steps.cached(
-            model, "train", lambda: steps.traced(model, steps.distributed_step(model, True))
-        )
         self._batches: Iterator[Batch] | None = None
-        self._shares: dict[float, Any] = {}
-        # Of this rank, in this epoch.
-        self._rows = 0
+        self._has_validated = False
 
     def run(self, resumes: bool) -> Any:
         model, plan, state = self._model, self._plan, self._state
@@ -97,8 +99,8 @@ class Loop:
         return model.history
 
     def _prepare(self, resumes: bool) -> None:
-        model, state = self._model, self._state
-        if state.workers != worker().size and not self._plan.feed.whole and state.position.steps:
+        model, plan, state = self._model, self._plan, self._state
+        if state.workers != worker().size and not plan.feed.whole and state.position.steps:
             note("the ranks' parts of the data have changed, so this epoch starts over.")
             state.position, state.step_in_epoch, state.metrics = (
                 Position(state.position.number),
@@ -111,12 +113,29 @@ class Loop:
             self._start_next_pass()
             first = self._next_batch()
         self._spare = any_batch(model, first)
-        if first is not None and self._batches:
-            self._batches = chain([first], self._batches)
+        batches = chain([] if first is None else [first], self._batches or ())
+        replicas.align_constants(model)
+        self._make_stepper()
         if resumes and self._checkpoints:
             self._resume(self._checkpoints)
         metrics.check_additive(model, self._spare)
         self._broadcast()
+        self._batches = batches
+        if state.epoch < plan.epochs and not state.stopped_early:
+            most = plan.steps if plan.fixed_steps else None
+            self._batches = automatic.verify(
+                model, Part.TRAINING, plan.feed, batches, plan.verify, most, plan.class_weight
+            )
+            if self._weights_sent != len(replicas.weights_of(model)):  # That has built it.
+                self._broadcast()
+
+    def _make_stepper(self) -> None:
+        model = self._model
+        step = steps.cached(
+            model, "train", lambda: steps.traced(model, steps.distributed_step(model, True))
+        )
+        self._stepper = Stepper(model, step, self._spare)
+        self._stepper.class_weight = self._plan.class_weight
 
     def _resume(self, checkpoints: Checkpoints) -> None:
         model = self._model
@@ -126,7 +145,7 @@ class Loop:
         else:
             # Only a step builds its optimizers, and perhaps its layers.
             before = [(weight, weight.numpy()) for weight in replicas.weights_of(model)]
-            self._train(self._spare, 0.0)
+            self._stepper.run(self._spare, 0.0)
             for weight, value in before:
                 weight.assign(value)
             model.built = True
@@ -150,12 +169,12 @@ class Loop:
     def _run_epoch(self) -> dict[str, Any]:
         model, state = self._model, self._state
         model.reset_metrics()
-        self._rows = 0
+        self._stepper.reset()
         self._reporter.begin_epoch(state.epoch + 1)
         self._hooks.on_epoch_begin(state.epoch)
-        last_logs = self._run_steps()
-        logs = metrics.combined_logs(model, last_logs, self._rows, state.metrics)
-        replicas.average_statistics(model, self._rows > 0)
+        self._run_steps()
+        logs = self._stepper.combined_logs(state.metrics)
+        replicas.average_statistics(model, self._stepper.rows > 0)
         logs |= self._validate()
         self._hooks.on_epoch_end(state.epoch, logs)
         self._reporter.end_epoch(logs)
@@ -163,15 +182,16 @@ class Loop:
             values = "  ".join(f"{k} {v:.4g}" for k, v in logs.items() if isinstance(v, float))
             print(f"Epoch {state.epoch + 1}/{self._plan.epochs}  {values}")
         state.epoch, state.step_in_epoch, state.metrics = state.epoch + 1, 0, None
-        self._rows = 0
+        self._stepper.reset()
         agreed = self._agree(Point.EPOCH_END)
         if agreed.save and state.epoch < self._plan.epochs and not model.stop_training:
             self._save()
         return logs
 
-    def _run_steps(self) -> dict[str, Any]:
-        plan, state, reporter = self._plan, self._state, self._reporter
-        logs: dict[str, Any] = {}
+    def _run_steps(self) -> None:
+        plan, state, reporter, stepper = self._plan, self._state, self._reporter, self._stepper
+        # Of all ranks. Only a whole epoch says how many rows an epoch has.
+        epoch_rows, is_whole_epoch = 0, state.step_in_epoch == 0
         hooks_begin, hooks_end = step_hooks(self._callbacks)
         while not (plan.fixed_steps and state.step_in_epoch >= (plan.steps or 0)):
             index = state.step_in_epoch
@@ -194,16 +214,15 @@ class Loop:
                 self._hooks.on_train_batch_begin(index)
             if self._lockstep.hooks_step_begin:
                 self._agree(Point.STEP_BEGIN)
-            if batch is not None and rows:
-                logs = self._train(batch, rows / sum(agreed.rows))
-            else:
-                self._train_without_rows()
+            stepper.take(batch, rows, agreed.rows)
+            epoch_rows += sum(agreed.rows)
             self._count_step(agreed.rows, rows)
             if hooks_end:
-                self._hooks.on_train_batch_end(index, logs)
+                self._hooks.on_train_batch_end(index, stepper.logs)
             if reporter.due:
-                reporter.report(logs)
-        return logs
+                reporter.report(stepper.logs)
+        if is_whole_epoch and not self._model.stop_training:
+            reporter.describe_data(epoch_rows, plan.feed.sharing.value)
 
     def _count_step(self, everyones_rows: list[int], rows: int) -> None:
         state, position = self._state, self._state.position
@@ -212,7 +231,6 @@ class Loop:
         position.steps += 1
         position.rows += sum(everyones_rows)
         position.batches += sum(map(bool, everyones_rows))
-        self._rows += rows
         self._reporter.step = state.step_in_epoch
         self._reporter.samples += rows
         if self._weights_sent is not None:
@@ -221,56 +239,30 @@ class Loop:
                 self._broadcast()
             self._weights_sent = None
 
-    def _train(self, batch: Batch, share: float) -> dict[str, Any]:
-        if self._plan.class_weight:
-            batch = arrays.with_class_weights(batch, self._plan.class_weight)
-        if share not in self._shares:
-            self._shares[share] = tf.constant(share, tf.float64)
-        return self._step(arrays.step_input(batch), self._shares[share])
-
-    def _train_without_rows(self) -> None:
-        """The collectives need this rank too. It steps on spare rows, which then leave no trace."""
-        model = self._model
-        synchronised = {
-            id(weight)
-            for layer in model._flatten_layers()
-            if getattr(layer, "synchronized", False)
-            for weight in layer.weights
-        }
-        statistics = [w for w in model.non_trainable_weights if id(w) not in synchronised]
-        before = [(v, v.numpy()) for v in [*statistics, *metrics.metric_variables(model)]]
-        self._train(self._spare, 0.0)
-        model.reset_metrics()
-        for variable, value in before:
-            variable.assign(value)
-
     def _agree(self, point: Point, rows: int = 0) -> Agreed:
         state, checkpoints = self._state, self._checkpoints
         due = bool(checkpoints and checkpoints.is_due(state, point == Point.EPOCH_END))
         agreed = self._lockstep.agree(point, state.step_in_epoch, rows, due)
         # At the end of the data a checkpoint would have no step to resume with.
         if agreed.interrupt and (any(agreed.rows) or point == Point.EPOCH_END):
-            replicas.average_statistics(self._model, self._rows > 0)
+            replicas.average_statistics(self._model, self._stepper.rows > 0)
             self._save()
             raise KeyboardInterrupt
         return agreed
 
     def _validate(self) -> dict[str, Any]:
-        plan, number = self._plan, self._state.epoch + 1
-        every = plan.validation_freq
-        if not plan.validation or not (
-            number % every == 0 if isinstance(every, int) else number in every
-        ):
+        validation = self._plan.validation
+        if not (validation and validation.is_due(self._state.epoch + 1)):
             return {}
         with training(is_batch_job()):  # There, the epoch is worth the wait.
-            _, batches = one_pass(self._model, plan.validation, plan.validation_steps)
-            logs = evaluate_batches(self._model, batches, self._hooks)
+            logs = validation.run(self._model, self._hooks, is_first=not self._has_validated)
+        self._has_validated = True
         return {f"val_{name}": value for name, value in logs.items()}
 
     def _save(self) -> None:
         if self._checkpoints:
             state = self._state
             self._model.built = True  # Keras never marks a model without `call`.
-            replicas.average_statistics(self._model, self._rows > 0)
-            gain = metrics.total_gain(self._model, self._rows, state.metrics)
+            replicas.average_statistics(self._model, self._stepper.rows > 0)
+            gain = metrics.total_gain(self._model, self._stepper.rows, state.metrics)
             self._checkpoints.save(replace(state, metrics=gain or None), self._callbacks)

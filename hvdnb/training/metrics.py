@@ -1,6 +1,6 @@
 """Metrics over all ranks' rows. Their state is summed: an average of AUCs is not the AUC."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays
+from hvdnb.training.variable_snapshots import unchanged_variables
 
 State = list[np.ndarray]
 
@@ -43,7 +44,7 @@ def _gained(model: Any) -> tuple[State, State]:
     return empty, [np.subtract(a, b, dtype=np.float64) for a, b in zip(state, empty, strict=True)]
 
 
-def _custom_metrics(model: Any) -> list[Any]:
+def custom_metrics(model: Any) -> list[Any]:
     """Metrics whose class, or a base of it, keeps state in a way that Keras did not write."""
     compiled = getattr(model, "_compile_metrics", None)
     given = [getattr(compiled, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
@@ -57,10 +58,11 @@ def _custom_metrics(model: Any) -> list[Any]:
 
 def check_additive(model: Any, batch: Any) -> None:
     """Refuses a metric whose state cannot be summed: seeing a batch again must add to it."""
-    if worker().size == 1 or not (custom := _custom_metrics(model)):
+    if worker().size == 1 or not (custom := custom_metrics(model)):
         return
     states: list[list[State]] = []
-    with suppress(Exception):  # A model with its own train_step need not be able to test.
+    # A model with its own train_step need not be able to test.
+    with suppress(Exception), unchanged_variables():
         model.test_step(arrays.step_input(batch))  # This builds the metrics.
         model.reset_metrics()
         for _ in range(3):
@@ -91,29 +93,48 @@ def total_gain(model: Any, rows: int, carried: State | None = None) -> State:
 
 
 def combined_logs(
-    model: Any, last_logs: Mapping[str, Any], rows: int, carried: State | None = None
+    model: Any,
+    last_logs: Mapping[str, Any],
+    rows: int,
+    last_rows: int,
+    carried: State | None = None,
 ) -> dict[str, Any]:
-    """The same on every rank. A rank without rows may not even have built its metrics."""
+    """The same on every rank. A rank without rows may not even have built its metrics.
+
+    `rows` are this rank's in all, and `last_rows` those in the last step that any rank took.
+    """
     gain = total_gain(model, rows, carried)
-    exact, own = {}, plain(last_logs) if rows else {}
+    report = None
     if rows:
+        own = plain(last_logs)
+        sources = _sources(own, plain(model.get_metrics_result()))
         empty, _ = _gained(model)
         _write_state(model, [a + b for a, b in zip(empty, gain, strict=True)])
-        exact = plain(model.get_metrics_result())
-    everyone = [entry for entry in exchange.gather((rows, exact, own)) if entry[0]]
-    if not everyone:
+        report = own, sources, last_rows, plain(model.get_metrics_result())
+    reports = [each for each in exchange.gather(report) if each]
+    if not reports:
         return {}
-    _, exact, own = everyone[0]
-    weights = [rows for rows, _, _ in everyone]
-    # A custom step may return values that no metric tracks; those can only be averaged.
+    values, sources_by_rank, weights, results = zip(*reports, strict=True)
+    logs = {}
+    for name in values[0]:
+        metrics = set.intersection(*(each[name] for each in sources_by_rank))
+        if metrics:
+            logs[name] = results[0][name if name in metrics else min(metrics)]
+        else:  # As in Keras, a value that no metric tracks is that of the last batch.
+            logs[name] = _mean([each[name] for each in values], weights)
+    return logs
+
+
+def _sources(logs: dict[str, Any], results: dict[str, Any]) -> dict[str, set[str]]:
+    """For each value that a step has returned, the metrics whose result it may be."""
+    if logs.keys() == results.keys():
+        return {name: {name} for name in logs}
     return {
-        name: exact[name]
-        if name in exact
-        else _mean([logs[name] for *_, logs in everyone], weights)
-        for name in own
+        name: {metric for metric, result in results.items() if str(result) == str(value)}
+        for name, value in logs.items()
     }
 
 
-def _mean(values: list[Any], weights: list[int]) -> Any:
-    mean = np.average(values, axis=0, weights=weights)
+def _mean(values: list[Any], weights: Sequence[int]) -> Any:
+    mean = np.average(values, axis=0, weights=weights if any(weights) else None)
     return mean if mean.ndim else float(mean)

@@ -14,10 +14,11 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
+from hvdnb.engine.context import note
 from hvdnb.errors import UsageError
-from hvdnb.training import fused_updates
+from hvdnb.training import fused_updates, tapes
 from hvdnb.training.reduction import Reducer
-from hvdnb.training.tracing import current_step, replace_method
+from hvdnb.training.tracing import current_step, current_trial, replace_method
 
 IS_KERAS_2 = keras.__name__ == "tf_keras"
 _BASES = (keras.optimizers.Optimizer, *([keras.optimizers.legacy.Optimizer] if IS_KERAS_2 else []))
@@ -66,13 +67,22 @@ def _update(optimizer: Any, gradients: list, variables: list, apply: Callable[[l
     reducer = reducer_of(optimizer) or (step.reducer if step else None)
     if reducer is None or getattr(_applying, "now", False) or not gradients:
         return apply(gradients)
+    trial = current_trial()
+    if trial:
+        trial.on_optimizer(optimizer)
+
+    def observed(reduced: list) -> Any:
+        if trial:
+            trial.on_gradients(reduced, variables)
+        return apply(reduced)
+
     build(optimizer, variables)
     if step and step.deferred is not None:
         step.deferred.append((gradients, variables))
         return None
     _applying.now = True
     try:
-        reducer.update(gradients, variables, apply)
+        reducer.update(gradients, variables, observed)
     finally:
         _applying.now = False
     return None
@@ -190,7 +200,13 @@ def DistributedOptimizer(
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
     )
-    return distribute(_copy(optimizer), reducer)
+    copy = _copy(optimizer)
+    if backward_passes_per_step > 1 and callable(vars(copy).get("_learning_rate")):
+        note(
+            "the schedule counts updates, and Horovod's own optimizer counts backward passes. If "
+            f"its steps are from a Horovod script, divide them by {backward_passes_per_step}."
+        )
+    return distribute(copy, reducer)
 
 
 def _weights_of(layers: Any) -> Iterable[Any]:
@@ -259,7 +275,8 @@ class DistributedGradientTape:
     def gradient(
         self, target: Any, sources: Any, *args: Any, use_generic_names: bool = False, **kwargs: Any
     ) -> Any:
-        gradients = self._tape.gradient(target, sources, *args, **kwargs)
+        with tapes.own_gradients():
+            gradients = self._tape.gradient(target, sources, *args, **kwargs)
         reduced = self._reducer.reduce(tf.nest.flatten(gradients), tf.nest.flatten(sources))
         return tf.nest.pack_sequence_as(gradients, reduced)
 

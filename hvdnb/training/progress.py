@@ -31,6 +31,7 @@ class Reporter:
         self._task = self._worker.tasks
         self._shown = verbose != 0
         self._title = title
+        self._data = ""
         self.steps, self.epochs = steps, epochs
         self.epoch = self.step = self.samples = 0
         self._earlier_steps = 0
@@ -47,6 +48,14 @@ class Reporter:
     @property
     def due(self) -> bool:
         return self._shown and time.monotonic() >= self._report_at
+
+    def describe_data(self, rows: int | None, origin: str) -> None:
+        """The rows of all ranks in an epoch, if they are known yet, and where they come from."""
+        count = "rows" if rows is None else f"{rows:,} row{'s' * (rows != 1)}"
+        if self._worker.size > 1:
+            self._data = f"{count}, {origin}"
+        elif rows is not None:
+            self._data = count
 
     def begin_epoch(self, epoch: int) -> None:
         self.steps = self.steps or self.step or None
@@ -97,5 +106,6 @@ class Reporter:
                 metrics=dict(self._metrics),
                 ends_epoch=ends_epoch,
                 done=done,
+                data=self._data,
             )
         )

@@ -9,7 +9,7 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training.tracing import collective, current_share, current_step
+from hvdnb.training.tracing import collective, current_share, current_step, ranks_in_step
 
 
 def variable_key(variable: Any) -> int:
@@ -84,18 +84,36 @@ class Reducer:
         tf.cond(self._passes.assign_add(1) >= self.backward_passes_per_step, finish, lambda: None)
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        return self._combine([g if g is None else self.weighted(g) for g in gradients], variables)
+        step = current_step()
+        known = [step.combined.get(variable_key(v)) if step else None for v in variables]
+        pending = [_still_to_combine(g, k) for g, k in zip(gradients, known, strict=True)]
+        totals = self._combine([g if g is None else self.weighted(g) for g in pending], variables)
+        return [
+            _put_back(gradient, part, total)
+            for gradient, part, total in zip(gradients, pending, totals, strict=True)
+        ]
+
+    @property
+    def compresses(self) -> bool:
+        return self.compression is not hvd.Compression.none
+
+    @property
+    def only_averages(self) -> bool:
+        """Whether it gives the gradients of one process, at each step."""
+        is_plain = self.op == hvd.Average and not self.local_variables
+        return is_plain and self.backward_passes_per_step == 1
 
     @property
     def _size(self) -> int:
         if self.process_set.process_set_id is None:
             raise UsageError("This process set is not registered. Use hvd.add_process_set.")
-        return len(self.process_set.ranks) if self.process_set.included() else 1
+        is_alone = ranks_in_step() == 1 or not self.process_set.included()
+        return 1 if is_alone else len(self.process_set.ranks)
 
     @property
     def _factor_after(self) -> float:
         """Averaging takes one pass, before the sum, unless small values could underflow."""
-        plain = self.compression is hvd.Compression.none and self.gradient_predivide_factor == 1
+        plain = not self.compresses and self.gradient_predivide_factor == 1
         if plain or self.op != hvd.Average:
             return 1.0
         return self.gradient_predivide_factor / self._size
@@ -175,6 +193,24 @@ class Reducer:
                 for tensor in (slices.values, slices.indices)
             )
         return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+
+def _still_to_combine(gradient: Any, combined: Any) -> Any:
+    """`combined` is what left the tape. What a step has made of it is averaged once more: that
+    changes nothing, unless the step has mixed in something of this rank's own."""
+    if gradient is combined:
+        return None
+    if isinstance(gradient, tf.IndexedSlices) and isinstance(combined, tf.IndexedSlices):
+        return gradient.values if gradient.indices is combined.indices else gradient
+    return gradient
+
+
+def _put_back(gradient: Any, part: Any, total: Any) -> Any:
+    if part is None:
+        return gradient
+    if part is gradient:
+        return total
+    return tf.IndexedSlices(total, gradient.indices, gradient.dense_shape)
 
 
 def _after(gradients: list[Any], apply: Callable[[list], Any]) -> None:

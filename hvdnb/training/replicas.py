@@ -1,18 +1,20 @@
 """Making the ranks' copies of a model equal, and checking that they are."""
 
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import horovod.tensorflow as hvd
+import keras
 import numpy as np
 import tensorflow as tf
 
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import HvdnbError, UsageError
-from hvdnb.training import exchange
+from hvdnb.training import exchange, settings
+from hvdnb.training.data import hashing
 from hvdnb.training.exchange import EVERYONE
+from hvdnb.training.layer_constants import LEARNED, Constant, constants_of
 from hvdnb.training.optimizers import (
     build,
     is_built,
@@ -21,6 +23,7 @@ from hvdnb.training.optimizers import (
     reducer_of,
 )
 from hvdnb.training.reduction import variable_key
+from hvdnb.training.steps import forget_traces
 from hvdnb.training.tracing import collective
 from hvdnb.values import name_ranks
 
@@ -29,7 +32,7 @@ def _is_seed(variable: Any) -> bool:
     return getattr(variable, "name", "") == "seed_generator_state"
 
 
-def _name(variable: Any) -> str:
+def name_of(variable: Any) -> str:
     return getattr(variable, "path", None) or variable.name
 
 
@@ -40,6 +43,10 @@ def weights_of(model: Any) -> list[Any]:
         return []
 
 
+def is_compiled(model: Any) -> bool:
+    return bool(getattr(model, "compiled", False) or getattr(model, "_is_compiled", False))
+
+
 def shared_weights(model: Any, local: Iterable[Any] = ()) -> list[Any]:
     own = set(map(variable_key, local))
     for reducer in filter(None, map(reducer_of, optimizers_of(model))):
@@ -48,9 +55,7 @@ def shared_weights(model: Any, local: Iterable[Any] = ()) -> list[Any]:
 
 
 def digest(variable: Any) -> int:
-    value = np.asarray(variable.numpy())
-    data = repr(value.tolist()).encode() if value.dtype == object else value.tobytes()
-    return zlib.crc32(data)
+    return hashing.array_digest(tf.convert_to_tensor(variable))
 
 
 def broadcast_variables(
@@ -66,16 +71,21 @@ def broadcast_variables(
         variable.assign(tf.cast(received, value.dtype))
 
 
+def _different_model(rank: int, first: int) -> UsageError:
+    return UsageError(
+        f"Rank {rank} holds a different model or optimizer than rank {first}. Build and compile "
+        "the same one on every rank; if its size comes from a vocabulary, use hvdnb.adapt. "
+        + settings.HOW_TO_SWEEP
+    )
+
+
 def _differing(variables: Sequence[Any], process_set: Any = EVERYONE) -> dict[int, list[int]]:
     """For the position of each variable that differs: the ranks that differ from the first."""
     own = [(tuple(variable.shape), digest(variable)) for variable in variables]
     first, *others = tables = exchange.gather(own, process_set)
     for rank, table in zip(process_set.ranks, tables, strict=True):
         if [shape for shape, _ in table] != [shape for shape, _ in first]:
-            raise UsageError(
-                f"Rank {rank} holds a different model or optimizer than rank "
-                f"{process_set.ranks[0]}. Build and compile the same one on every rank."
-            )
+            raise _different_model(rank, process_set.ranks[0])
     differences = {
         position: [
             r for r, t in zip(process_set.ranks[1:], others, strict=True) if t[position] != entry
@@ -100,7 +110,7 @@ def broadcast_model(
     own = {variable_key(w) for w in weights_of(model)} - set(map(variable_key, variables))
     # An optimizer's slots are named after their weights.
     own_slots = tuple(
-        _name(w).replace("/", "_") for w in weights_of(model) if variable_key(w) in own
+        name_of(w).replace("/", "_") for w in weights_of(model) if variable_key(w) in own
     )
     for optimizer in optimizers:
         variables += [v for v in optimizer_variables(optimizer) if not v.name.startswith(own_slots)]
@@ -142,38 +152,144 @@ def average_statistics(model: Any, has_trained: bool = True, process_set: Any = 
         variable.assign(np.asarray(mean, values[0].dtype))
 
 
+def _shared_layers(model: Any) -> list[Any]:
+    shared = set(map(id, shared_weights(model)))
+    own = {id(weight) for weight in weights_of(model)} - shared
+    layers = model._flatten_layers()
+    if not own:
+        return list(layers)
+    return [layer for layer in layers if own.isdisjoint(map(id, weights_of(layer)))]
+
+
+def _differing_constants(owners: list[Any]) -> list[tuple[Constant, list[int]]]:
+    """Each with the ranks that differ from rank 0."""
+    own = constants_of(owners)
+    kinds = [type(owner).__name__ for owner in owners]
+    everyone = exchange.gather((kinds, {key: constant.digest for key, constant in own.items()}))
+    for rank, (other_kinds, _) in enumerate(everyone):
+        if other_kinds != everyone[0][0]:
+            raise _different_model(rank, 0)
+    tables = [table for _, table in everyone]
+    common = [key for key in tables[0] if all(key in table for table in tables)]
+    found = (
+        (own[key], [rank for rank, table in enumerate(tables) if table[key] != tables[0][key]])
+        for key in common
+    )
+    return [(constant, ranks) for constant, ranks in found if ranks]
+
+
+def _take_first_ranks(model: Any, constants: list[Constant]) -> None:
+    if constants:
+        values = exchange.broadcast([each.packed() for each in constants if worker().rank == 0])
+        for constant, value in zip(constants, values, strict=True):
+            constant.replace(value)
+        forget_traces(model)
+
+
+def _note_learned(model: Any, constants: list[Constant]) -> None:
+    names = ", ".join(dict.fromkeys(repr(constant.owner.name) for constant in constants))
+    note(
+        f"in {model.name!r}, the ranks hold different vocabularies or statistics for {names}; "
+        "rank 0's are used. hvdnb.adapt(layer, data) gives those of all the data."
+    )
+
+
+def align_constants(model: Any, of_training: bool = True) -> None:
+    """Before a fit: gives all ranks rank 0's function, and perhaps its optimizers' settings."""
+    if worker().size == 1:
+        return
+    owners, replaced = _shared_layers(model), []
+    if of_training:
+        optimizers = optimizers_of(model)
+        optimizers += filter(None, [getattr(each, "inner_optimizer", None) for each in optimizers])
+        owners += [*optimizers, *_same_losses(model)]
+        rates: list[Any] = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers]
+        first, *others = exchange.gather([float(r.numpy()) for r in rates if hasattr(r, "assign")])
+        if first and any(other != first for other in others):
+            replaced.append(f"the learning rate ({first[0]:g} on rank 0)")
+    constants = [constant for constant, _ in _differing_constants(owners)]
+    if learned := [constant for constant in constants if constant.attribute in LEARNED]:
+        _note_learned(model, learned)
+    # Like a weight, a variable starts from rank 0's value without a word.
+    replaced += [
+        constant.name
+        for constant in constants
+        if constant.attribute not in LEARNED and not isinstance(constant.value, tf.Variable)
+    ]
+    if replaced:
+        settings.note_replaced(replaced)
+    _take_first_ranks(model, constants)
+
+
+def _same_losses(model: Any) -> list[Any]:
+    """Those that have settings. A compiled loss cannot be replaced by another."""
+    losses = tf.nest.flatten(getattr(model, "loss", None))
+    names = [loss if isinstance(loss, str) else getattr(loss, "__name__", "") for loss in losses]
+    weights = getattr(getattr(model, "_compile_loss", None), "_user_loss_weights", None)
+    numbers = [weight for weight in tf.nest.flatten(weights) if isinstance(weight, int | float)]
+    if len(set(exchange.gather((*names, *numbers)))) > 1:
+        raise UsageError(f"The ranks have compiled different losses. {settings.HOW_TO_SWEEP}")
+    return [loss for loss in losses if isinstance(loss, keras.losses.Loss)]
+
+
 @contextmanager
-def first_ranks_weights(model: Any) -> Iterator[None]:
-    """Inside the block all ranks hold rank 0's weights. Afterwards each has its own again."""
+def first_ranks_model(model: Any, is_quiet: bool = False) -> Iterator[None]:
+    """Inside the block all ranks compute rank 0's function. Afterwards each has its own again."""
+    if worker().size == 1:
+        yield
+        return
     weights = shared_weights(model)
     changed = [weights[position] for position in _differing(weights)]
-    if changed:
+    constants = [constant for constant, _ in _differing_constants(_shared_layers(model))]
+    learned = [constant for constant in constants if constant.attribute in LEARNED]
+    if learned and not is_quiet:
+        _note_learned(model, learned)
+    elif (changed or constants) and not is_quiet:
         note(f"the ranks hold different weights of {model.name!r}; rank 0's are used.")
-    own = [weight.numpy() for weight in changed]
+    own_weights = [weight.numpy() for weight in changed]
+    own_constants = [constant.packed() for constant in constants]
     try:
         broadcast_variables(changed, 0)
+        _take_first_ranks(model, constants)
         yield
     finally:
-        for weight, value in zip(changed, own, strict=True):
+        for weight, value in zip(changed, own_weights, strict=True):
             weight.assign(value)
+        for constant, value in zip(constants, own_constants, strict=True):
+            constant.replace(value)
+        if constants:
+            forget_traces(model)
 
 
 def check_sync(model: Any) -> None:
-    """Raises unless the model's weights are bit-identical on all ranks. Call it on every rank."""
+    """Raises unless the model computes the same function on all ranks. Call it on every rank.
+
+    Its weights, vocabularies, adapted statistics and settings must be bit-identical.
+    """
     worker()
     weights = shared_weights(model)
-    if differences := _differing(weights):
-        lines = [f"  {_name(weights[p])}: {name_ranks(ranks)}" for p, ranks in differences.items()]
+    differences = [(name_of(weights[place]), ranks) for place, ranks in _differing(weights).items()]
+    constants = _differing_constants(_shared_layers(model))
+    differences += [(constant.name, ranks) for constant, ranks in constants]
+    if differences:
+        lines = [f"  {name}: {name_ranks(ranks)}" for name, ranks in differences]
         lines[10:] = [f"  and {len(lines) - 10} more"] if len(lines) > 10 else []
-        raise HvdnbError(
-            "\n".join([f"These weights of {model.name!r} differ from rank 0's:", *lines])
-            + "\nTrain with hvdnb.fit or hvd.DistributedOptimizer. "
-            "hvd.broadcast_variables(model.weights, 0) makes them equal again."
+        remedy = (
+            "Train with hvdnb.fit or hvd.DistributedOptimizer. "
+            "hvd.broadcast_variables(model.weights, 0) makes weights equal again."
         )
+        if constants:
+            remedy += " Adapt layers with hvdnb.adapt, and build them alike on every rank."
+        heading = f"These weights of {model.name!r} differ from rank 0's:"
+        raise HvdnbError("\n".join([heading, *lines, remedy]))
 
 
 def record_fit(model: Any, cause: str) -> None:
     """For the drift guard. The notebook compares, as other ranks may never get here."""
     if worker().size > 1 and not worker().spec.no_drift_check:
-        total = zlib.crc32(np.array([digest(weight) for weight in shared_weights(model)]).data)
+        constants = constants_of(_shared_layers(model))
+        total = hashing.digest(
+            [digest(weight) for weight in shared_weights(model)],
+            sorted((key, constant.digest) for key, constant in constants.items()),
+        )
         worker().fitted.append([model.name, str(total), cause])

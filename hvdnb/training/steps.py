@@ -1,4 +1,4 @@
-"""A model's `train_step`, distributed. Under XLA the collective stays uncompiled."""
+"""A model's steps, distributed and traced. Under XLA the collectives stay uncompiled."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from hvdnb.engine.context import note
+from hvdnb.training.batch_statistics import may_need_all_ranks
 from hvdnb.training.data.arrays import batch_rows
 from hvdnb.training.direct_calls import DirectCalls
 from hvdnb.training.optimizers import IS_KERAS_2, apply_unreduced, reducer_of
@@ -32,21 +33,36 @@ def note_xla_off(reason: str) -> None:
     note(f"training runs without XLA, which has no kernels for Horovod: {reason}.")
 
 
-def distributed_step(model: Any, reduce_all: bool) -> StepFunction:
+def _undecorated(model: Any, name: str) -> StepFunction:
+    """A tf.function of the user's would keep the trace of an earlier, undistributed call."""
+    step = getattr(model, name)
+    return getattr(step, "python_function", step)
+
+
+def _holds_collectives(compiled: Any, *arguments: Any) -> bool:
+    operations = compiled.get_concrete_function(*arguments).graph.get_operations()
+    return any(operation.type.startswith("Horovod") for operation in operations)
+
+
+def distributed_step(model: Any, reduce_all: bool, eager: bool = False) -> StepFunction:
     """Returns `step(data, share=None)`, to be called eagerly or inside a plain tf.function.
 
     With `reduce_all`, optimizers that the user did not distribute are reduced too.
     """
-    train_step = model.train_step
+    train_step = _undecorated(model, "train_step")
     reducer = reducer_of(model.optimizer) or Reducer()
     is_keras_3_step = not (IS_KERAS_2 or has_own_train_step(model))
+    # A custom step may clip or inspect its gradients, and has to see those of all ranks.
+    reduces_early = reduce_all and has_own_train_step(model) and reducer.only_averages
 
     def plain(data: Any, share: Any = None) -> Any:
         may_weigh_loss = is_keras_3_step and _gradients_follow_loss(model)
-        with within(Step(share, reducer if reduce_all else None, may_weigh_loss=may_weigh_loss)):
+        step = Step(share, reducer if reduce_all else None, model=model)
+        step.may_weigh_loss, step.tape_reducer = may_weigh_loss, reducer if reduces_early else None
+        with within(step):
             return train_step(data)
 
-    if not model.jit_compile or model.run_eagerly:
+    if eager or not model.jit_compile or model.run_eagerly:
         return plain
     if not is_keras_3_step:
         note_xla_off("this is Keras 2" if IS_KERAS_2 else "the model has its own train_step")
@@ -62,7 +78,7 @@ def _split_for_xla(
     @tf.function(jit_compile=True, autograph=False)
     def compute(data: Any, share: Any) -> tuple[Any, list[Any]]:
         deferred: list[Any] = []
-        with within(Step(share, reducer, deferred)):
+        with within(Step(share, reducer, deferred, model=model)):
             logs = train_step(data)
         gradients, variables[:] = deferred[0] if deferred else ([], [])
         return logs, gradients
@@ -73,8 +89,7 @@ def _split_for_xla(
 
     @tf.autograph.experimental.do_not_convert
     def split(data: Any, share: Any = None) -> Any:
-        operations = compute.get_concrete_function(data, share).graph.get_operations()
-        if any(operation.type.startswith("Horovod") for operation in operations):
+        if _holds_collectives(compute, data, share):
             note_xla_off("the model's layers or loss need a collective")
             return plain(data, share)
         logs, gradients = compute(data, share)
@@ -86,8 +101,37 @@ def _split_for_xla(
     return split
 
 
-def cached(model: Any, kind: str, make: Callable[[], StepFunction]) -> StepFunction:
-    """A traced function that lasts until the model is compiled again, as Keras's own do."""
+def test_step(model: Any, eager: bool = False) -> StepFunction:
+    """Returns `step(data, share)`, like `distributed_step`."""
+    own_step, is_on_all_ranks = _undecorated(model, "test_step"), may_need_all_ranks(model)
+
+    def plain(data: Any, share: Any) -> Any:
+        with within(Step(share, model=model, is_on_all_ranks=is_on_all_ranks)):
+            return own_step(data)
+
+    if eager or not model.jit_compile or model.run_eagerly:
+        return plain
+    compiled = tf.function(plain, jit_compile=True)
+
+    @tf.autograph.experimental.do_not_convert
+    def compiled_if_possible(data: Any, share: Any) -> Any:
+        return (plain if _holds_collectives(compiled, data, share) else compiled)(data, share)
+
+    return compiled_if_possible
+
+
+def predict_step(model: Any) -> StepFunction:
+    own_step = _undecorated(model, "predict_step")
+
+    def step(data: Any) -> Any:
+        with within(Step(model=model, is_on_all_ranks=False)):
+            return own_step(data)
+
+    return step
+
+
+def cached(model: Any, kind: str, make: Callable[[], Any]) -> Any:
+    """A value that lasts until the model is compiled again, as Keras's traced functions do."""
     cache = vars(model).setdefault("_hvdnb_functions", _Cache())
     compilation = (getattr(model, "_compile_config", None), getattr(model, "optimizer", None))
     settings = (model.jit_compile, model.run_eagerly)
@@ -98,6 +142,14 @@ def cached(model: Any, kind: str, make: Callable[[], StepFunction]) -> StepFunct
         function = make()
         cache.entries[kind] = compilation, settings, function
     return function
+
+
+def forget_traces(model: Any) -> None:
+    """A trace holds the tables and constants that the layers had when it was made."""
+    entries = vars(model).get("_hvdnb_functions", _Cache()).entries
+    for kind in ("train", "test", "predict"):
+        entries.pop(kind, None)
+        vars(model)[f"{kind}_function"] = None
 
 
 class _Cache:

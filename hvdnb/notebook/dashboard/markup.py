@@ -49,6 +49,8 @@ def _task(task: Task, is_running: bool) -> str:
         bar(task.epoch_fraction, step),
         _label(", ".join(describe_speed(task, is_running)), 14),
     ]
+    if lead.data:
+        parts.append(_label(lead.data, 0, "opacity:0.7"))
     values = (
         _label(f"{name} {value}", 0.55 * len(name) + 5) for name, value in lead.metrics.items()
     )

@@ -1,7 +1,6 @@
 """Arrays, and tuples and dicts of them, as rows."""
 
 import mmap
-import zlib
 from typing import Any
 
 import keras
@@ -9,9 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
+from hvdnb.training.data import sparse
 
-_FULLY_COMPARED_BYTES = 64 * 1024**2
-_COMPARED_ROWS = 256
+# (x,), (x, y) or (x, y, sample_weight)
+Batch = tuple[Any, ...]
+
+
+def as_batch(element: Any) -> Batch:
+    return tuple(element) if isinstance(element, tuple | list) else (element,)
 
 
 def as_arrays(data: Any) -> Any:
@@ -22,7 +26,9 @@ def as_arrays(data: Any) -> Any:
         return tuple(map(as_arrays, data))
     if data is None or isinstance(data, np.ndarray | tf.RaggedTensor):
         return data
-    if hasattr(data, "tocsr"):
+    if isinstance(data, tf.SparseTensor):
+        return tf.sparse.reorder(data)
+    if sparse.is_scipy(data):
         return data.tocsr()
     if type(data).__module__.startswith("h5py"):
         return data
@@ -39,20 +45,22 @@ def map_arrays(function: Any, data: Any) -> Any:
     return tf.nest.map_structure(lambda array: array if array is None else function(array), data)
 
 
-def _leaves(data: Any) -> list[Any]:
+def leaves_of(data: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
 def _length(array: Any) -> int:
+    if isinstance(array, tf.SparseTensor):
+        return int(array.dense_shape[0])
     return int(array.nrows() if isinstance(array, tf.RaggedTensor) else array.shape[0])
 
 
 def batch_rows(batch: Any) -> int:
-    return 0 if batch is None else _length(_leaves(batch)[0])
+    return 0 if batch is None else _length(leaves_of(batch)[0])
 
 
 def count_rows(data: Any) -> int:
-    leaves = _leaves(data)
+    leaves = leaves_of(data)
     if not leaves or any(len(leaf.shape) == 0 for leaf in leaves):
         raise UsageError(
             "The data is not of a known kind. Pass arrays (also in tuples and dicts), a "
@@ -64,18 +72,48 @@ def count_rows(data: Any) -> int:
     return lengths[0]
 
 
+def as_index(rows: range | np.ndarray) -> slice | np.ndarray:
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
 def take_rows(data: Any, rows: slice | np.ndarray) -> Any:
     def take(array: Any) -> Any:
-        if isinstance(rows, slice) or isinstance(array, np.ndarray) or hasattr(array, "tocsr"):
-            taken = array[rows]
-        elif isinstance(array, tf.RaggedTensor):
-            taken = tf.gather(array, rows)
-        else:  # HDF5 reads rows in rising order only.
-            order = np.argsort(rows)
-            taken = array[rows[order]][np.argsort(order)]
-        return taken.toarray() if hasattr(taken, "toarray") else taken
+        if isinstance(array, tf.SparseTensor):
+            return sparse.take_rows(array, rows)
+        if isinstance(rows, slice) or isinstance(array, np.ndarray) or sparse.is_scipy(array):
+            return array[rows]
+        if tf.is_tensor(array):
+            return tf.gather(array, rows)
+        order = np.argsort(rows)  # HDF5 reads rows in rising order only.
+        return array[rows[order]][np.argsort(order)]
 
     return map_arrays(take, data)
+
+
+def densified(data: Any) -> Any:
+    return map_arrays(lambda array: array.toarray() if sparse.is_scipy(array) else array, data)
+
+
+def join_rows(batches: list[Any]) -> Any:
+    def join(*parts: Any) -> Any:
+        if parts[0] is None:
+            return None
+        if isinstance(parts[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(parts))
+        return tf.concat(parts, 0)
+
+    return tf.nest.map_structure(join, *map(to_tensors, batches))
+
+
+def size_in_bytes(data: Any) -> int:
+    total = 0
+    for part in tf.nest.flatten(data, expand_composites=True):
+        if part is not None:
+            values = np.asarray(part.data if sparse.is_scipy(part) else part)
+            total += values.nbytes
+            if values.dtype == object:
+                total += sum(len(text) for text in values.flat if isinstance(text, str | bytes))
+    return total
 
 
 def step_input(batch: tuple) -> Any:
@@ -86,29 +124,19 @@ def step_input(batch: tuple) -> Any:
 
 def to_tensors(batch: Any) -> Any:
     def convert(array: Any) -> Any:
-        if isinstance(array, np.ndarray) and array.dtype.kind == "f":
-            array = array.astype(keras.backend.floatx(), copy=False)
+        if isinstance(array, np.ndarray):
+            if array.dtype.kind == "f":
+                array = array.astype(keras.backend.floatx(), copy=False)
+        elif sparse.is_scipy(array):
+            return tf.cast(sparse.from_scipy(array), keras.backend.floatx())
         return array if tf.is_tensor(array) else tf.convert_to_tensor(array)
 
     return map_arrays(convert, batch)
 
 
-def fingerprint(data: Any) -> int:
-    """Tells whether ranks hold the same arrays. Large ones are judged by a sample of rows."""
-    rows, total = count_rows(data), 0
-    for array in _leaves(data):
-        if getattr(array, "nbytes", _FULLY_COMPARED_BYTES) >= _FULLY_COMPARED_BYTES and rows:
-            sample = np.unique(np.linspace(0, rows - 1, _COMPARED_ROWS).astype(np.int64))
-            array = take_rows(array, sample)
-        values = np.ascontiguousarray(getattr(array, "flat_values", array))
-        content = repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
-        total = zlib.crc32(content, total)
-    return zlib.crc32(str(rows).encode(), total)
-
-
 def release_pages(data: Any) -> None:
     """Pages of a memory map count against the process until it says that it is done with them."""
-    for array in _leaves(data):
+    for array in leaves_of(data):
         if isinstance(array, np.memmap) and array.mode != "c" and array._mmap:  # type: ignore[attr-defined]
             array._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from enum import Enum
 from itertools import count, islice
 from typing import Any
 
@@ -17,10 +18,11 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.training import exchange
-from hvdnb.training.data import arrays, pipelines
+from hvdnb.training.data import arrays, hashing, pipeline_digest, pipelines, sparse
+from hvdnb.training.data.arrays import Batch, as_batch
+from hvdnb.training.data.hashing import RowHashes
+from hvdnb.training.data.read_ahead import ReadAhead, copied, hash_batches
 
-# (x,), (x, y) or (x, y, sample_weight)
-Batch = tuple[Any, ...]
 _RELEASE_BYTES = 16 * 1024**2
 
 
@@ -34,81 +36,101 @@ class Position:
     steps: int = 0
 
 
-def as_batch(element: Any) -> Batch:
-    return tuple(element) if isinstance(element, tuple | list) else (element,)
+class Sharing(Enum):
+    """Where a rank's batches come from. The values are for the user."""
+
+    IN_TURN = "the same on all ranks"
+    FROM_RANK_0 = "read by rank 0 for all"
+    OWN_PARTS = "in the ranks' own parts"
 
 
 class Feed(ABC):
+    """One kind of input. `ownership` decides its `sharing`."""
+
+    sharing = Sharing.IN_TURN
     # Batches in a pass: of all ranks if `whole`, else of this one. None if not known.
     length: int | None = None
+    # Of this rank's copy or part, and of all ranks in a pass. None if not known.
+    own_rows: int | None = None
+    rows: int | None = None
+    # The rows of each rank in the last step of a pass, if known.
+    last_step: list[int] | None = None
     endless = False
+    # Of this rank's rows, if they had to be compared.
+    hashes: RowHashes | None = None
 
-    def __init__(self, whole: bool) -> None:
-        self.whole = whole
-        self._rank, self._size = (worker().rank, worker().size) if whole else (0, 1)
+    @property
+    def whole(self) -> bool:
+        return self.sharing != Sharing.OWN_PARTS
 
     @property
     def steps(self) -> int | None:
-        return None if self.length is None else -(-self.length // self._size)
+        size = worker().size if self.whole else 1
+        return None if self.length is None else -(-self.length // size)
 
-    @abstractmethod
+    def share(self, sharing: Sharing) -> None:
+        """A collective."""
+        self.sharing = sharing
+        everyone = exchange.gather((self.length, self.own_rows, self._batch_sizes()))
+        if self.whole:
+            self.length, self.rows, sizes = everyone[0]
+            if self.length and sizes:
+                full = (self.length - 1) % worker().size
+                self.last_step = [*[sizes[0]] * full, sizes[1], *[0] * (worker().size - full - 1)]
+        elif all(rows is not None for _, rows, _ in everyone):
+            self.rows = sum(rows for _, rows, _ in everyone)
+            if all(sizes or not length for length, _, sizes in everyone):
+                most = max(length or 0 for length, _, _ in everyone)
+                self.last_step = [s[1] if s and n == most else 0 for n, _, s in everyone]
+
     def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
         """This rank's batches from `position` on. With a seed they are shuffled, if they can be."""
+        if self.sharing == Sharing.FROM_RANK_0:
+            return deal(self._read(position, seed, 0, 1) if worker().rank == 0 else iter(()))
+        if self.sharing == Sharing.IN_TURN:
+            return self._read(position, seed, worker().rank, worker().size)
+        return self._read(position, seed, 0, 1)
 
-    def _first(self, position: Position) -> int:
-        return (position.batches if self.whole else position.steps) + self._rank
+    def first_batches(self, number: int) -> list[Batch]:
+        """A collective, for a feed that is used for nothing else."""
+        return list(islice(self.batches(Position(), None), number))
+
+    def count_steps(self) -> int:
+        """A collective. Reads the data once if it has to."""
+        if self.length is None:
+            self.length = sum(1 for _ in self.look())
+            self.share(self.sharing)
+        return max(exchange.gather(self.steps))
+
+    def look(self) -> Iterator[Batch]:
+        """All of this rank's copy or part, in a pass that does not count as one."""
+        return self._read(Position(), None, 0, 1)
+
+    def own_digest(self) -> int | None:
+        """Equal for the same rows in any order. None if that cannot be told."""
+        return None
+
+    @abstractmethod
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        """Batch number `turn` of each round `of` batches."""
+
+    def _batch_sizes(self) -> tuple[int, int] | None:
+        """Of the first and the last batch."""
+        if self.hashes and self.hashes.is_complete and self.hashes.batch_sizes:
+            return self.hashes.batch_sizes[0], self.hashes.batch_sizes[-1]
+        return None
+
+    def _learn_length(self, hashes: RowHashes) -> RowHashes:
+        self.hashes = hashes
+        if hashes.is_complete:
+            self.length, self.own_rows = len(hashes.batch_sizes), sum(hashes.batch_sizes)
+        return hashes
+
+    def _done(self, position: Position) -> int:
+        return position.batches if self.whole else position.steps
 
     def _random(self, position: Position, seed: int) -> np.random.Generator:
         return np.random.default_rng([seed, position.number, 0 if self.whole else worker().rank])
-
-
-class ArrayFeed(Feed):
-    def __init__(self, data: Batch, batch_size: int, whole: bool) -> None:
-        super().__init__(whole)
-        self._data = data
-        self._batch_size = batch_size
-        self._rows = arrays.count_rows(data)
-        self.length = -(-self._rows // batch_size)
-
-    def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
-        size = self._batch_size
-        order = None if seed is None else self._random(position, seed).permutation(self._rows)
-        # Counted in rows, a position also holds for another batch size or number of workers.
-        done = position.rows if self.whole else position.steps * size
-        release_every = 0
-        for index, start in enumerate(
-            range(done + self._rank * size, self._rows, self._size * size)
-        ):
-            rows = slice(start, start + size)
-            batch = arrays.take_rows(self._data, rows if order is None else order[rows])
-            yield batch
-            if not release_every:
-                read = sum(getattr(array, "nbytes", 0) for array in tf.nest.flatten(batch))
-                release_every = 1 + _RELEASE_BYTES // max(read, 1)
-            if order is None and index % release_every == 0:
-                arrays.release_pages(self._data)
-
-
-class DatasetFeed(Feed):
-    """Every rank runs the pipeline itself: its own, or one that has the same order everywhere."""
-
-    def __init__(self, dataset: Any, whole: bool) -> None:
-        super().__init__(whole)
-        self._dataset = pipelines.tuned(dataset)
-        self._passes = 0
-        cardinality = int(dataset.cardinality())
-        self.length = cardinality if cardinality >= 0 else None
-        self.endless = cardinality == tf.data.INFINITE_CARDINALITY
-
-    def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
-        return islice(self._elements(position), self._first(position), None, self._size)
-
-    def _elements(self, position: Position) -> Iterator[Batch]:
-        # Each iterator reshuffles, so a resumed fit has to open as many as the first run did.
-        for _ in range(position.number - self._passes):
-            iter(self._dataset)
-        self._passes = position.number + 1
-        return map(as_batch, self._dataset)
 
 
 def deal(elements: Iterator[Batch]) -> Iterator[Batch]:
@@ -125,38 +147,189 @@ def deal(elements: Iterator[Batch]) -> Iterator[Batch]:
             return
 
 
-class DealtDatasetFeed(DatasetFeed):
-    def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
-        elements = self._elements(position) if self._rank == 0 else iter(())
-        return deal(islice(elements, position.batches, None))
+def _first_and_last(rows: int, size: int) -> tuple[int, int] | None:
+    return (min(size, rows), (rows - 1) % size + 1) if rows else None
+
+
+class ArrayFeed(Feed):
+    """Arrays. `selection` names the rows to use, in order."""
+
+    def __init__(
+        self, data: Batch, batch_size: int, selection: range | np.ndarray | None = None
+    ) -> None:
+        self.data, self.batch_size = data, batch_size
+        self.selection = range(arrays.count_rows(data)) if selection is None else selection
+        self.own_rows = len(self.selection)
+        self.length = -(-self.own_rows // batch_size)
+        # Of SciPy matrices among the inputs. Labels and weights are always made dense.
+        self.keeps_sparse = False
+        self._has_scipy = any(map(sparse.is_scipy, arrays.leaves_of(data)))
+
+    def own_digest(self) -> int:
+        return hashing.unordered_digest(RowHashes.of(self.data).rows[self.selection])
+
+    def _batch_sizes(self) -> tuple[int, int] | None:
+        return _first_and_last(len(self.selection), self.batch_size)
+
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        size, order = self.batch_size, self.selection
+        if seed is not None:
+            shuffled = self._random(position, seed).permutation(len(order))
+            order = shuffled + order.start if isinstance(order, range) else order[shuffled]
+        # Counted in rows, a position also holds for another batch size or number of workers.
+        done = position.rows if self.whole else position.steps * size
+        release_every = 0
+        for index, start in enumerate(range(done + turn * size, len(order), of * size)):
+            rows = order[start : start + size]
+            batch = arrays.take_rows(self.data, arrays.as_index(rows))
+            if self._has_scipy:
+                inputs = batch[0] if self.keeps_sparse else arrays.densified(batch[0])
+                batch = inputs, *arrays.densified(batch[1:])
+            yield batch
+            if not release_every:
+                read = sum(getattr(array, "nbytes", 0) for array in tf.nest.flatten(batch))
+                release_every = 1 + _RELEASE_BYTES // max(read, 1)
+            if isinstance(order, range) and index % release_every == 0:
+                arrays.release_pages(self.data)
+
+
+class DatasetFeed(Feed):
+    """A batched tf.data pipeline."""
+
+    def __init__(self, dataset: Any, leave_untouched: bool) -> None:
+        self.dataset = dataset
+        self._tuned = pipelines.tuned(pipelines.detached(dataset) if leave_untouched else dataset)
+        self._passes = 0
+        self._first_pass: Iterator[Batch] | None = None
+        cardinality = int(dataset.cardinality())
+        self.length = cardinality if cardinality >= 0 else None
+        self.endless = cardinality == tf.data.INFINITE_CARDINALITY
+        self.own_rows = pipelines.count_rows(dataset)
+
+    def read_ahead(self, limit: int | None) -> RowHashes:
+        ahead, batches = ReadAhead(), self._elements(Position())
+        hashes = ahead.fill(batches, limit)
+        self._first_pass = ahead.replay(batches)
+        if ahead.is_full and limit is None and not pipelines.is_generated(self.dataset):
+            if pipelines.has_file_cache(self.dataset):  # It takes one writer at a time.
+                self._first_pass, batches = None, iter(())
+            hashes = hash_batches(self.look())
+        return self._learn_length(hashes)
+
+    def look(self) -> Iterator[Batch]:
+        return map(as_batch, pipelines.tuned(pipelines.detached(self.dataset)))
+
+    def share(self, sharing: Sharing) -> None:
+        super().share(sharing)
+        if sharing == Sharing.FROM_RANK_0 and worker().rank:
+            self._first_pass = None
+
+    def own_digest(self) -> int | None:
+        return pipeline_digest.sources_digest(self.dataset)
+
+    def _batch_sizes(self) -> tuple[int, int] | None:
+        if self.own_rows and (size := pipelines.batch_size(self.dataset)):
+            return _first_and_last(self.own_rows, size)
+        return super()._batch_sizes()
+
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        return islice(self._elements(position), self._done(position) + turn, None, of)
+
+    def _elements(self, position: Position) -> Iterator[Batch]:
+        first_pass, self._first_pass = self._first_pass, None
+        if first_pass and position.number == 0:
+            return first_pass
+        del first_pass
+        # Each iterator reshuffles, so a resumed fit has to open as many as the first run did.
+        for _ in range(position.number - self._passes):
+            iter(self._tuned)
+        self._passes = position.number + 1
+        return map(as_batch, self._tuned)
+
+
+@dataclass
+class GeneratorState:
+    """What outlasts one call, since the next may go on with the same generator."""
+
+    ahead: ReadAhead
+    sharing: Sharing | None = None
 
 
 class GeneratorFeed(Feed):
-    def __init__(self, generator: Iterator[Any]) -> None:
-        super().__init__(whole=True)
-        self._generator = generator
+    """A Python iterator, which can be read only once."""
 
-    def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
-        return deal(islice(map(as_batch, self._generator), position.batches, None))
+    def __init__(self, generator: Iterator[Any], state: GeneratorState) -> None:
+        self._batches = (copied(as_batch(element)) for element in generator)
+        self.state = state
+
+    def read_ahead(self, limit: int | None) -> RowHashes:
+        return self._learn_length(self.state.ahead.fill(self._batches, limit))
+
+    def share(self, sharing: Sharing) -> None:
+        super().share(sharing)
+        self.state.sharing = sharing
+        if sharing == Sharing.FROM_RANK_0 and worker().rank:
+            self.state.ahead.kept.clear()
+
+    def first_batches(self, number: int) -> list[Batch]:
+        """They are kept for the next call."""
+        kept = self.state.ahead.kept
+        wanted = number * (worker().size if self.whole else 1)
+        if not self.whole or worker().rank == 0:
+            kept.extend(islice(self._batches, max(0, wanted - len(kept))))
+        first = iter(list(kept)[:wanted])
+        return list(deal(first) if self.whole else first)
+
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        batches = self.state.ahead.replay(self._batches)
+        return islice(batches, self._done(position) + turn, None, of)
 
 
 class PyDatasetFeed(Feed):
-    def __init__(self, dataset: Any, whole: bool) -> None:
-        super().__init__(whole)
-        self._dataset = dataset
+    """A keras.utils.PyDataset, whose batches can be loaded in any order."""
+
+    _PROBED_ROWS = 32
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
         self.length = dataset.num_batches if hasattr(dataset, "num_batches") else len(dataset)
         self.endless = self.length is None
+        self._has_begun = self._is_compared = False
+        self._kept: dict[int, Batch] = {}
+
+    def read_ahead(self, limit: int | None) -> RowHashes:
+        self._begin()
+        ahead, batches = ReadAhead(), self._load(self._indices(Position(), None))
+        hashes = ahead.fill(batches, limit)
+        if ahead.is_full and limit is None:
+            hashes.extend(hash_batches(batches))
+        self._kept, self._is_compared = dict(enumerate(ahead.kept)), True
+        return self._learn_length(hashes)
+
+    def look(self) -> Iterator[Batch]:
+        return map(self._load_one, self._indices(Position(), None))
 
     def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
-        dataset = self._dataset
-        getattr(dataset, "on_epoch_begin", lambda: None)()
-        first = self._first(position)
-        if self.whole and not self._is_alike_everywhere():
-            indices = self._indices(position, seed) if self._rank == 0 else iter(())
-            yield from deal(self._load(islice(indices, position.batches, None)))
+        self._begin()
+        if self.sharing == Sharing.IN_TURN and not self._is_still_alike():
+            yield from deal(self._read(position, seed, 0, 1) if worker().rank == 0 else iter(()))
         else:
-            yield from self._load(islice(self._indices(position, seed), first, None, self._size))
-        dataset.on_epoch_end()
+            yield from super().batches(position, seed)
+        self._has_begun, self._is_compared, self._kept = False, False, {}
+        self.dataset.on_epoch_end()
+
+    def first_batches(self, number: int) -> list[Batch]:
+        """No epoch ends."""
+        return list(islice(super().batches(Position(), None), number))
+
+    def _begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            getattr(self.dataset, "on_epoch_begin", lambda: None)()
+
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        indices = self._indices(position, seed)
+        return self._load(islice(indices, self._done(position) + turn, None, of))
 
     def _indices(self, position: Position, seed: int | None) -> Iterator[int]:
         if self.length is None:
@@ -165,19 +338,27 @@ class PyDatasetFeed(Feed):
             return iter(range(self.length))
         return iter(self._random(position, seed).permutation(self.length).tolist())
 
-    def _is_alike_everywhere(self) -> bool:
-        """Many PyDatasets shuffle themselves, each rank in its own way."""
-        probes = (
-            sorted({0, (self.length or 1) // 2, (self.length or 1) - 1}) if self.length != 0 else []
-        )
-        marks = [arrays.fingerprint(arrays.as_arrays(as_batch(self._dataset[i]))) for i in probes]
-        return all(other == marks for other in exchange.gather(marks))
+    def _is_still_alike(self) -> bool:
+        """Many PyDatasets shuffle themselves between epochs, each rank in its own way."""
+        if self._is_compared or worker().size == 1:
+            return True
+        hashes, length = RowHashes(), 1 if self.length is None else self.length
+        spread = [0, length - 1, length // 2] if length else []
+        for index in dict.fromkeys([*spread, *range(min(length, self._PROBED_ROWS))]):
+            self._kept[index] = self._load_one(index)
+            hashes.add(self._kept[index])
+            if index not in spread[:2] and sum(hashes.batch_sizes) >= self._PROBED_ROWS:
+                break
+        return len(set(exchange.gather(hashing.array_digest(hashes.rows)))) == 1
+
+    def _load_one(self, index: int) -> Batch:
+        return copied(as_batch(self.dataset[index]))
 
     def _load(self, indices: Iterator[int]) -> Iterator[Batch]:
         def load(index: int) -> Batch:
-            return arrays.as_arrays(as_batch(self._dataset[index]))
+            return self._kept.pop(index, None) or self._load_one(index)
 
-        threads = getattr(self._dataset, "_workers", 1)
+        threads = getattr(self.dataset, "_workers", 1)
         return map(load, indices) if threads <= 1 else _prefetched(load, indices, threads)
 
 
@@ -197,27 +378,48 @@ class RecordFeed(Feed):
 
     _SHUFFLE_BUFFER = 4096
 
-    def __init__(
-        self, files: list[str], parse: Any, batch_size: int, own_files: bool, whole: bool
-    ) -> None:
-        self._split_files = whole and own_files and len(files) >= worker().size
-        super().__init__(whole and not self._split_files)
-        self._files = files
+    def __init__(self, files: list[str], parse: Any, batch_size: int, shuffled: bool) -> None:
+        self.files, self.batch_size = files, batch_size
         self._parse = parse
-        self._batch_size = batch_size
+        self._may_split_files = shuffled and len(files) >= worker().size
 
-    def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
-        files = self._files
+    @property
+    def _splits_files(self) -> bool:
+        return self._may_split_files and self.sharing == Sharing.IN_TURN
+
+    @property
+    def whole(self) -> bool:
+        return super().whole and not self._splits_files
+
+    def count_steps(self) -> int:
+        """When the ranks split the files, an epoch may take a few steps more or fewer."""
+        if not self._splits_files:
+            return super().count_steps()
+        own = tf.data.TFRecordDataset(self.files[worker().rank :: worker().size])
+        return max(exchange.gather(sum(1 for _ in own.batch(self.batch_size))))
+
+    def look(self) -> Iterator[Batch]:
+        """Decodes nothing."""
+        return map(as_batch, tf.data.TFRecordDataset(self.files).batch(self.batch_size))
+
+    def read_ahead(self, limit: int | None) -> RowHashes:
+        return self._learn_length(hash_batches(self.look(), limit))
+
+    def own_digest(self) -> int:
+        return hashing.digest(sorted(tf.io.gfile.stat(file).length for file in self.files))
+
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        files = self.files
         if seed is not None:
             random = np.random.default_rng([seed, position.number])
             files = [files[index] for index in random.permutation(len(files))]
-        if self._split_files:
-            files = files[worker().rank :: worker().size]
+        if self._splits_files:
+            files, turn, of = files[turn::of], 0, 1
         records = tf.data.TFRecordDataset(files)
         if seed is not None:
             records = records.shuffle(self._SHUFFLE_BUFFER, seed=int(random.integers(1, 2**31)))
-        done = position.rows if self.whole else position.steps * self._batch_size
-        own = records.skip(done).batch(self._batch_size).shard(self._size, self._rank).unbatch()
+        done = position.rows if self.whole else position.steps * self.batch_size
+        own = records.skip(done).batch(self.batch_size).shard(of, turn).unbatch()
         threads = tf.config.threading.get_intra_op_parallelism_threads() or 1
-        parsed = own.map(self._parse, num_parallel_calls=threads).batch(self._batch_size)
+        parsed = own.map(self._parse, num_parallel_calls=threads).batch(self.batch_size)
         return map(as_batch, pipelines.tuned(parsed.prefetch(2)))

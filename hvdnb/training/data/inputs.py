@@ -1,22 +1,39 @@
 """From what users pass as data to a feed. Nothing is dropped if the ranks pass different data."""
 
 import functools
-from collections.abc import Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from hvdnb.engine.context import note, worker
+from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange, tfrecords
-from hvdnb.training.data import arrays, feeds, pipelines
-from hvdnb.training.data.feeds import Batch, Feed
-from hvdnb.training.data.sharding import check_one_order
-from hvdnb.training.replicas import weights_of
+from hvdnb.training import exchange, settings, tfrecords
+from hvdnb.training.data import arrays, feeds, ownership, sparse
+from hvdnb.training.data.feeds import ArrayFeed, Feed, GeneratorState, Sharing
+from hvdnb.training.data.ownership import Request
+from hvdnb.training.data.read_ahead import ReadAhead
+from hvdnb.training.variable_snapshots import unchanged_variables
 from hvdnb.values import parse_count
 
 _DEFAULT_BATCH_SIZE = 32
+STREAMS = (tf.data.Dataset, keras.utils.Sequence, Iterator)
+_generators: weakref.WeakKeyDictionary[Any, GeneratorState] = weakref.WeakKeyDictionary()
+# Those of `map`, `zip` and itertools take no weak reference.
+_other_iterators: deque[tuple[Any, GeneratorState]] = deque(maxlen=4)
+
+
+def stated_ownership(data: Any) -> str | None:
+    """The `data=` argument, checked."""
+    if data is None or (isinstance(data, str) and data in ("same", "sharded")):
+        return data
+    raise UsageError(
+        f'data={data!r:.40} is not known. It is "same" if every rank holds all the data, or '
+        '"sharded" if each holds its own part. The data itself goes into x and y.'
+    )
 
 
 def make_feed(
@@ -26,65 +43,69 @@ def make_feed(
     sample_weight: Any = None,
     batch_size: int | None = None,
     parse: Any = None,
+    request: Request | None = None,
     shuffled: bool = False,
+    leave_untouched: bool = False,
 ) -> Feed:
+    """A collective."""
     try:
         rows = parse_count(_DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
     except UsageError as error:
         raise UsageError(f"batch_size: {error}") from None
-    is_stream = isinstance(x, tf.data.Dataset | keras.utils.Sequence | Iterator)
-    if is_stream and not (y is None and sample_weight is None):
+    if isinstance(x, STREAMS) and not (y is None and sample_weight is None):
         raise UsageError(
             "A dataset brings its own labels and weights. Leave out y and sample_weight."
         )
+    feed: Feed
     if isinstance(x, tf.data.Dataset):
-        return _dataset_feed(x)
-    if isinstance(x, keras.utils.Sequence):
-        feed = feeds.PyDatasetFeed(x, whole=True)
-        return feed if _is_whole(feed.length) else feeds.PyDatasetFeed(x, whole=False)
-    if isinstance(x, Iterator):
-        _note_generator()
-        return feeds.GeneratorFeed(x)
-    if y is None and (files := tfrecords.record_files(x)):
-        return feeds.RecordFeed(
-            files, parse or _image_parser(model), rows, shuffled, _is_whole(files)
-        )
-    given = (x,) if y is None and sample_weight is None else (x, y, sample_weight)
-    data = tuple(map(arrays.as_arrays, given[:2] if sample_weight is None else given))
-    return feeds.ArrayFeed(data, rows, _is_whole(arrays.fingerprint(data)))
+        feed = feeds.DatasetFeed(x, leave_untouched)
+    elif isinstance(x, keras.utils.Sequence):
+        feed = feeds.PyDatasetFeed(x)
+    elif isinstance(x, Iterator):
+        feed = feeds.GeneratorFeed(x, _state_of(x))
+    elif y is None and (files := tfrecords.record_files(x)):
+        feed = feeds.RecordFeed(files, parse or _image_parser(model), rows, shuffled)
+    else:
+        given = (x,) if y is None and sample_weight is None else (x, y, sample_weight)
+        data = tuple(map(arrays.as_arrays, given[:2] if sample_weight is None else given))
+        feed = ArrayFeed(data, rows)
+        feed.keeps_sparse = _takes_sparse(model, data[0])
+    sharing = ownership.decide(feed, request or Request())
+    if sharing != Sharing.OWN_PARTS and isinstance(feed, ArrayFeed | feeds.RecordFeed):
+        feed.batch_size = settings.of_rank_0(batch_size=rows)["batch_size"]
+    if isinstance(feed, ArrayFeed):
+        feed.length = -(-len(feed.selection) // feed.batch_size)
+    feed.share(sharing)
+    return feed
 
 
-def _is_whole(mark: Any, sharded_on_purpose: bool = False) -> bool:
-    is_whole = all(other == mark for other in exchange.gather(mark))
-    if not (is_whole or sharded_on_purpose):
-        note(
-            "the ranks hold different data, so each is taken to hold its own part. "
-            "If it should be the same everywhere, seed what makes it or push it from the notebook."
-        )
-    return is_whole
+def _takes_sparse(model: Any, inputs: Any) -> bool:
+    """SciPy matrices stay sparse, as in Keras. A model that cannot take that gets them dense."""
+    if model is None or not any(map(sparse.is_scipy, arrays.leaves_of(inputs))):
+        return False
+    try:
+        with unchanged_variables():
+            model(arrays.to_tensors(arrays.take_rows(inputs, slice(2))))
+    except Exception:
+        return False
+    return True
 
 
-def _note_generator() -> None:
-    if worker().size > 1:
-        note(
-            "rank 0 runs the generator and deals out its batches. If each rank generates its own "
-            "part, make it a tf.data.Dataset and end it with .shard(1, 0)."
-        )
+def _state_of(iterator: Any) -> GeneratorState:
+    new = GeneratorState(ReadAhead())
+    try:
+        return _generators.setdefault(iterator, new)
+    except TypeError:
+        for known, state in _other_iterators:
+            if known is iterator:
+                return state
+        _other_iterators.append((iterator, new))
+        return new
 
 
-def _dataset_feed(dataset: Any) -> Feed:
-    check_one_order(pipelines.seeds_before_sharding(dataset))
-    sharded = pipelines.is_sharded(dataset)
-    generated = pipelines.is_generated(dataset)
-    is_whole = _is_whole(pipelines.fingerprint(dataset), sharded) and not (sharded and generated)
-    if not is_whole or worker().size == 1 or pipelines.has_fixed_order(dataset):
-        return feeds.DatasetFeed(dataset, is_whole)
-    if generated:
-        _note_generator()
-    return feeds.DealtDatasetFeed(dataset, whole=True)
-
-
-def _image_parser(model: Any) -> Any:
+def _image_parser(model: Any) -> Callable[[Any], Any]:
+    if model is None:  # The records are only counted.
+        return lambda record: record
     shape = getattr(model, "input_shape", None)
     if not (isinstance(shape, tuple) and len(shape) == 4 and all(shape[1:])):
         raise UsageError(
@@ -94,28 +115,38 @@ def _image_parser(model: Any) -> Any:
     return functools.partial(tfrecords.parse_image, size=shape[1:3], channels=shape[3])
 
 
-def split_for_validation(data: tuple[Any, ...], fraction: float) -> tuple[tuple, tuple]:
-    """As in Keras, the last rows are held out."""
-    if isinstance(data[0], tf.data.Dataset | keras.utils.Sequence | Iterator | str):
+def split_for_validation(feed: Feed, fraction: float, batch_size: int | None) -> tuple[Feed, Feed]:
+    """As in Keras, the last rows are held out. Of the same data, they are rank 0's last."""
+    if not isinstance(feed, ArrayFeed):
         raise UsageError("validation_split works on arrays. Pass validation_data instead.")
-    data = tuple(map(arrays.as_arrays, data))
-    rows = arrays.count_rows(data)
+    rows = len(feed.selection)
     cut = int(rows * (1 - fraction))
     if not 0 < cut < rows:
         raise UsageError(f"validation_split={fraction} leaves no rows on one side, out of {rows}.")
-    return arrays.take_rows(data, slice(cut)), arrays.take_rows(data, slice(cut, None))
+    held_out_size = parse_count(batch_size or feed.batch_size)
+    if feed.whole:
+        held_out_size = settings.of_rank_0(size=held_out_size)["size"]
+    training = ArrayFeed(feed.data, feed.batch_size, feed.selection[:cut])
+    validation = ArrayFeed(feed.data, held_out_size, feed.selection[cut:])
+    for part in (training, validation):
+        part.keeps_sparse = feed.keeps_sparse
+        part.share(feed.sharing)
+    return training, validation
 
 
-def any_batch(model: Any, own: Batch | None) -> Batch:
-    """Builds the model, and returns a batch even on a rank that has none."""
-    has_batch = exchange.gather(own is not None)
-    if not any(has_batch):
-        raise UsageError("The data has no rows. Pass at least one.")
-    if not all(has_batch):
-        borrowed = exchange.broadcast(own, has_batch.index(True))
-        own = borrowed if own is None else own
-    assert own is not None
-    has_call = type(model).call is not keras.Model.call
-    if has_call and not (model.built and weights_of(model)):
-        model(arrays.to_tensors(own[0]))
-    return own
+def steps(data: Any, batch_size: int | None = None) -> int:
+    """The optimizer steps that `hvdnb.fit` takes in an epoch, for a learning-rate schedule.
+
+    `data` is what the fit gets as `x`, or `(x, y)`. `batch_size` is per worker.
+    Call it on every rank.
+    """
+    worker()
+    if isinstance(data, Iterator):
+        raise UsageError(
+            "A generator can be read only once, so its steps cannot be counted. Work them out "
+            "from its rows, and give the fit the same number as steps_per_epoch."
+        )
+    feed = make_feed(None, data, batch_size=batch_size, shuffled=True, leave_untouched=True)
+    if any(exchange.gather(feed.endless)):
+        raise UsageError("The dataset repeats forever. Count the steps before .repeat().")
+    return feed.count_steps()

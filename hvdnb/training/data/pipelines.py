@@ -1,99 +1,157 @@
-"""What can be told about a tf.data pipeline without running it.
-
-TensorFlow has no public way to look inside one. An attribute that goes missing here makes
-pipelines look alike, which the tests would notice.
-"""
+"""The structure of a tf.data pipeline. TensorFlow has no public way to look inside one."""
 
 import re
-import zlib
-from collections.abc import Iterator
+from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
-from hvdnb.training.data import arrays
-
 _SEEDED = re.compile("Shuffle|Random|DataService")
 # A directed interleave has no seed of its own: one of its inputs gives the order.
-_RANDOM = re.compile(f"{_SEEDED.pattern}|DirectedInterleave")
+_REORDERING = re.compile(f"{_SEEDED.pattern}|DirectedInterleave")
+_DRAWING = re.compile("Random|Multinomial|TruncatedNormal")
 # The functions of these decide which elements there are; a map only changes them.
 _SELECTING = re.compile("Filter|FlatMap|Interleave|TakeWhile")
+_ONE_FOR_ONE = re.compile("_?(Prefetch|Options|Cache|Shuffle|Map|ParallelMap)Dataset")
+_BATCHING = re.compile("_(Parallel|Padded)?BatchDataset")
+# A function's graph holds the arrays that it uses, so reading it can take a while.
+_known_operations: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
-def _nodes(dataset: Any) -> Iterator[Any]:
-    yield dataset
-    for value in vars(dataset).values():
-        for child in value if isinstance(value, list | tuple) else [value]:
+def nodes(dataset: Any) -> list[Any]:
+    """Each once, from the end of the pipeline to its sources."""
+    found = {id(dataset): dataset}
+    for name, value in vars(dataset).items():
+        # Public attributes are the user's, such as a million file names.
+        for child in tf.nest.flatten(value) if name.startswith("_") else ():
             if isinstance(child, tf.data.Dataset):
-                yield from _nodes(child)
+                found |= {id(node): node for node in nodes(child)}
+    return list(found.values())
 
 
-def _selecting_graphs(node: Any) -> list[Any]:
-    is_selecting = _SELECTING.search(type(node).__name__)
-    return [wrapped.function.graph for wrapped in node._functions()] if is_selecting else []
+def kind(node: Any) -> str:
+    return type(node).__name__
 
 
-def _operations(dataset: Any) -> set[str]:
-    graphs = (graph for node in _nodes(dataset) for graph in _selecting_graphs(node))
-    return {operation.type for graph in graphs for operation in graph.get_operations()}
+def graphs_of(node: Any) -> list[Any]:
+    return [wrapped.function.graph for wrapped in node._functions()]
 
 
-def is_sharded(dataset: Any) -> bool:
-    return any("Shard" in type(node).__name__ for node in _nodes(dataset))
+def _operations(node: Any) -> set[str]:
+    """The kinds of operation in the node's functions, and in those that they call."""
+    if node not in _known_operations:
+        found: set[str] = set()
+        for definition in (graph.as_graph_def() for graph in graphs_of(node)):
+            called = (function.node_def for function in definition.library.function)
+            found.update(operation.op for operation in chain(definition.node, *called))
+        _known_operations[node] = found
+    return _known_operations[node]
+
+
+def _selecting_operations(dataset: Any) -> set[str]:
+    selecting = (node for node in nodes(dataset) if _SELECTING.search(kind(node)))
+    return {operation for node in selecting for operation in _operations(node)}
+
+
+def shards(dataset: Any) -> list[Any]:
+    return [node for node in nodes(dataset) if "_num_shards" in vars(node)]
 
 
 def is_generated(dataset: Any) -> bool:
-    """Whether Python code makes the elements."""
-    return any(re.search("Generator|PyFunc", operation) for operation in _operations(dataset))
+    """Whether a Python generator makes the elements, which may then come only once."""
+    return any("Generator" in operation for operation in _selecting_operations(dataset))
+
+
+def draws_at_random(dataset: Any) -> bool:
+    """Whether a function in it does, as an augmentation does."""
+    return any(_DRAWING.search(op) for node in nodes(dataset) for op in _operations(node))
+
+
+def has_file_cache(dataset: Any) -> bool:
+    caches = (node for node in nodes(dataset) if kind(node) == "CacheDataset")
+    return any(tf.get_static_value(node._filename) for node in caches)
 
 
 def has_fixed_order(dataset: Any) -> bool:
-    """Whether equal pipelines on different ranks surely give the same elements in one order."""
-    names = {type(node).__name__ for node in _nodes(dataset)} | _operations(dataset)
-    relaxed = dataset.options().deterministic is False or any(
-        vars(node).get("_deterministic") in ("false", False) for node in _nodes(dataset)
-    )
-    return not (relaxed or is_generated(dataset) or any(map(_RANDOM.search, names)))
+    """Whether equal pipelines on different ranks surely give their elements in one order."""
+    operations = _selecting_operations(dataset)
+    if any(re.search("Generator|PyFunc", operation) for operation in operations):
+        return False
+    if dataset.options().deterministic is False:
+        return False
+    if any(vars(node).get("_deterministic") in ("false", False) for node in nodes(dataset)):
+        return False
+    return not any(map(_REORDERING.search, {*map(kind, nodes(dataset)), *operations}))
 
 
 def shuffle_seeds(dataset: Any) -> list[tuple[int, int]]:
     """TensorFlow draws a new seed in each process for (0, 0)."""
-    shuffles = [node for node in _nodes(dataset) if _SEEDED.search(type(node).__name__)]
+    shuffles = [node for node in nodes(dataset) if _SEEDED.search(kind(node))]
     return [(int(getattr(node, "_seed", 0)), int(getattr(node, "_seed2", 0))) for node in shuffles]
 
 
 def seeds_before_sharding(dataset: Any) -> list[tuple[int, int]]:
-    shards = [node for node in _nodes(dataset) if "_num_shards" in vars(node)]
-    splits = [node for node in shards if tf.get_static_value(node._num_shards) != 1]
+    splits = [node for node in shards(dataset) if tf.get_static_value(node._num_shards) != 1]
     return [seed for node in splits for seed in shuffle_seeds(node)]
 
 
-def fingerprint(dataset: Any) -> int:
-    """Differs between ranks that read different sources, or select different parts of them."""
-    marks: list[Any] = []
-    for node in _nodes(dataset):
-        constants = [value for name, value in vars(node).items() if "seed" not in name]
-        for graph in [] if is_generated(node) else _selecting_graphs(node):
-            constants += graph.external_captures
-            constants += [op.outputs[0] for op in graph.get_operations() if op.type == "Const"]
-        marks.append(type(node).__name__)
-        for value in constants:
-            items = value if isinstance(value, list | tuple) else [value]
-            marks += [_mark(item) for item in items if isinstance(item, tf.Tensor | int)]
-    return zlib.crc32(repr(marks).encode())
-
-
-def _mark(constant: Any) -> int:
-    if isinstance(constant, int):
-        return constant
-    if constant.dtype in (tf.resource, tf.variant):
-        return 0
-    value = tf.get_static_value(constant)
-    return (
-        0
-        if value is None
-        else arrays.fingerprint(arrays.as_arrays([value] if constant.shape.rank == 0 else value))
+def is_sharded_in_one_order(dataset: Any) -> bool:
+    """Whether nothing but shuffles, whose seeds can be compared, orders what is sharded."""
+    upstream = [node for shard in shards(dataset) for node in nodes(shard)]
+    is_relaxed = dataset.options().deterministic is False or any(
+        vars(node).get("_deterministic") in ("false", False) for node in upstream
     )
+    operations = (operation for node in upstream for operation in _operations(node))
+    return not is_relaxed and not any(re.search("Shuffle|Random", name) for name in operations)
+
+
+def source_of(dataset: Any) -> Any:
+    """The pipeline without its last stages, as far as those pass every row on."""
+    while any(
+        re.fullmatch(stage, kind(dataset)) for stage in (_ONE_FOR_ONE, _BATCHING, "_RepeatDataset")
+    ):
+        dataset = dataset._input_dataset
+    return dataset
+
+
+def _last_batching(dataset: Any) -> Any:
+    while _ONE_FOR_ONE.fullmatch(kind(dataset)):
+        dataset = dataset._input_dataset
+    return dataset if _BATCHING.fullmatch(kind(dataset)) else None
+
+
+def batch_size(dataset: Any) -> int | None:
+    batching = _last_batching(dataset)
+    return None if batching is None else int(batching._batch_size)
+
+
+def count_rows(dataset: Any) -> int | None:
+    """Of a batched pipeline, if that is known without running it."""
+    batching = _last_batching(dataset)
+    if batching is None or batching.cardinality() < 0:
+        return None
+    if batching._drop_remainder:
+        return int(batching.cardinality() * batching._batch_size)
+    return int(batching._input_dataset.cardinality())
+
+
+def detached(dataset: Any) -> Any:
+    """A copy to look at. Each pass over the original moves its seeded shuffles on."""
+    if not set(shuffle_seeds(dataset)) - {(0, 0)}:
+        return dataset
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    try:
+        serialized = dataset._as_serialized_graph(external_state_policy=ignore).numpy()
+        graph = tf.compat.v1.GraphDef.FromString(serialized)
+        for node in graph.node:
+            if node.op == "ShuffleDatasetV3":
+                node.op = "ShuffleDataset"  # This one has its own generator of seeds.
+                del node.input[4:]
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+    except tf.errors.OpError:  # Over 2 GiB, or holding what TensorFlow cannot copy.
+        return dataset
+    return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
 def tuned(dataset: Any) -> Any:

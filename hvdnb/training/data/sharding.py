@@ -1,5 +1,6 @@
 """A rank's own part of the data, for `model.fit` and custom loops."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,12 @@ OVERLAPPING_PARTS = (
     "Each rank shuffles this dataset in its own way, so the parts overlap and miss rows. "
     "Shard before you shuffle (also list_files(shuffle=False)), or give one seed."
 )
+# What `shard` has cut each living part from, by the part's id.
+_origins: dict[int, np.ndarray] = {}
+
+
+def origin_of(part: Any) -> np.ndarray | None:
+    return _origins.get(id(part))
 
 
 def shard(data: Any, *more: Any, even: bool = False) -> Any:
@@ -32,7 +39,13 @@ def shard(data: Any, *more: Any, even: bool = False) -> Any:
         rows = _rows(len(data), rank, size, even)
         return list(data[rows]) if isinstance(rows, slice) else [data[row] for row in rows]
     data = arrays.as_arrays(data)
-    return arrays.take_rows(data, _rows(arrays.count_rows(data), rank, size, even))
+    parts = arrays.take_rows(data, _rows(arrays.count_rows(data), rank, size, even))
+    for part, whole in zip(arrays.leaves_of(parts), arrays.leaves_of(data), strict=True):
+        # A view keeps its array alive anyway.
+        if isinstance(whole, np.ndarray) and part.base is not None and not even:
+            _origins[id(part)] = whole
+            weakref.finalize(part, _origins.pop, id(part), None)
+    return parts
 
 
 def _rows(count: int, rank: int, size: int, even: bool) -> slice | np.ndarray:

@@ -1,0 +1,1 @@
+"""`hvdnb.verify`: a few steps of the user's model, distributed and as one process."""
