@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup sidebar demo lab lint test test-all test-long test-release soak bench
+.PHONY: setup sidebar demo lab lint test test-all test-long test-release differential soak bench
 
 # `hvdnb setup` returns at once when Horovod still fits the installed TensorFlow.
 setup: $(VENV)/installed
@@ -47,12 +47,16 @@ test-long: setup
 test-release: setup
 	$(BIN)/pytest -rP tests/release
 
+differential: setup
+	$(BIN)/python tests/differential/judge.py 500
+
 soak: setup
 	$(BIN)/python tests/soak.py
 
 bench: setup
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/settings.py

@@ -16,6 +16,7 @@ from hvdnb.training.data import hashing
 from hvdnb.training.exchange import EVERYONE
 from hvdnb.training.layer_constants import LEARNED, Constant, constants_of
 from hvdnb.training.optimizers import (
+    IS_KERAS_2,
     build,
     is_built,
     optimizer_variables,
@@ -119,11 +120,7 @@ def broadcast_model(
 
 
 def seed_states(model: Any) -> list[Any]:
-    return (
-        [variable for variable in model.variables if _is_seed(variable)]
-        if weights_of(model)
-        else []
-    )
+    return [] if IS_KERAS_2 else [variable for variable in model.variables if _is_seed(variable)]
 
 
 def spread_seeds(model: Any, process_set: Any = EVERYONE) -> None:

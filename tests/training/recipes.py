@@ -67,6 +67,41 @@ def sentences(rows):
     return words, words % 8
 
 
+class Preprocessing(keras.Model):
+    """Takes raw pixels in its methods, as keras-hub's tasks do."""
+
+    def fit(self, x, y, **options):
+        return super().fit(x / 255, y, **options)
+
+    def evaluate(self, x, y, **options):
+        return super().evaluate(x / 255, y, **options)
+
+    def predict(self, x, **options):
+        return super().predict(x / 255, **options)
+
+
+def preprocessing():
+    inner = classifier()
+    model = Preprocessing(inner.inputs[0], inner.outputs[0])
+    model.compile(OPTIMIZERS["momentum"](), "sparse_categorical_crossentropy")
+    return model
+
+
+class SparseProduct(layers.Layer):
+    def build(self, shape):
+        self.kernel = self.add_weight((shape[-1], 8), "glorot_uniform")
+
+    def call(self, x):
+        return tf.nn.softmax(tf.sparse.sparse_dense_matmul(x, self.kernel))
+
+
+def on_sparse_rows():
+    keras.utils.set_random_seed(5)
+    model = keras.Sequential([keras.Input((4,), sparse=True), SparseProduct()])
+    model.compile(OPTIMIZERS["momentum"](), "sparse_categorical_crossentropy")
+    return model
+
+
 class Batches(keras.utils.PyDataset):
     def __init__(self, x, y, size, shuffles=False, **options):
         super().__init__(**options)

@@ -1,0 +1,12 @@
+"""A slice of what `make differential` runs."""
+
+import judge
+import programs
+import pytest
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_program_is_equal_or_warned_of(clusters, seed, tmp_path):
+    program = programs.draw(seed)
+    verdict = judge.judge(program, clusters(program.workers), str(tmp_path))
+    assert verdict.kind in judge.GOOD, (program, verdict.detail)
