@@ -30,11 +30,52 @@ _REPLACEMENTS = {
 }
 
 
-def _on_values(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """The Keras modules' collectives take and return plain values."""
-    return lambda value, *args, **kwargs: collective(
-        tf.convert_to_tensor(value), *args, **kwargs
-    ).numpy()
+def _on_values(name: str, value: Any, /, *args: Any, **options: Any) -> Any:
+    """The Keras modules' collectives take and return plain values.
+
+    Their arguments are in another order than horovod.tensorflow's, whose further options, such
+    as `process_set`, they pass on.
+    """
+    collective = getattr(horovod.tensorflow, name)
+    return collective(tf.convert_to_tensor(value), *args, **options).numpy()
+
+
+def _allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: int | None = None,
+    compression: Any = horovod.tensorflow.Compression.none,
+    **options: Any,
+) -> Any:
+    """The average over the ranks, or with `average=False` the sum."""
+    if isinstance(name, int):  # horovod.tensorflow has `average` in this place.
+        name, average = None, bool(name)
+    options.update(prescale_factor=prescale_factor, postscale_factor=postscale_factor)
+    return _on_values(
+        "allreduce", value, name=name, average=average, op=op, compression=compression, **options
+    )
+
+
+def _allgather(value: Any, name: str | None = None, *args: Any, **options: Any) -> Any:
+    """The ranks' values, joined along axis 0."""
+    return _on_values("allgather", value, name, *args, **options)
+
+
+def _broadcast(
+    value: Any, root_rank: int, name: str | None = None, *args: Any, **options: Any
+) -> Any:
+    """The value of `root_rank`."""
+    return _on_values("broadcast", value, root_rank, name, *args, **options)
+
+
+def _reducescatter(
+    value: Any, name: str | None = None, op: int = horovod.tensorflow.Average, **options: Any
+) -> Any:
+    """This rank's part, along axis 0, of the values reduced over the ranks."""
+    return _on_values("reducescatter", value, name=name or None, op=op, **options)
 
 
 def _also_on_numbers(allreduce: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +97,11 @@ def install() -> ModuleType:
     hvd.allreduce = _also_on_numbers(hvd.allreduce)
     for module in (horovod.keras, horovod.tensorflow.keras):
         vars(module).update(_REPLACEMENTS)
-        for name in ("allreduce", "allgather", "broadcast", "reducescatter"):
-            setattr(module, name, _on_values(getattr(hvd, name)))
+        vars(module).update(
+            allreduce=_allreduce,
+            allgather=_allgather,
+            broadcast=_broadcast,
+            reducescatter=_reducescatter,
+        )
         vars(module.callbacks).update({name: getattr(callbacks, name) for name in _CALLBACKS})
     return hvd
