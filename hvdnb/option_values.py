@@ -26,6 +26,13 @@ def parse_name(value: object) -> str:
     return str(value)
 
 
+def parse_seed(value: object) -> int:
+    # NumPy takes no other seeds.
+    if not re.fullmatch(r"[0-9]{1,10}", str(value).strip()) or int(str(value)) >= 2**32:
+        raise UsageError(f"{value!r} is not a seed. Give a whole number from 0 to {2**32 - 1}.")
+    return int(str(value))
+
+
 def one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if value not in choices:

@@ -18,6 +18,7 @@ from hvdnb.option_values import (
     parse_name,
     parse_path,
     parse_program,
+    parse_seed,
     parse_switch,
     parse_text,
     parse_time_limit,
@@ -153,6 +154,7 @@ class ClusterSpec:
         "horovod", one_of("horovod", "tf"), "horovod|tf", "tf also defines `strategy`"
     )
     legacy_keras: bool = _switch("run Keras 2 (tf-keras) instead of Keras 3")
+    seed: int | None = _option(None, parse_seed, "N", "seed Python, NumPy and Keras on all ranks")
     no_drift_check: bool = _switch("do not compare the ranks' models after a fit")
     name: str | None = _option(None, parse_name, "NAME", "name for list, attach and stop")
     keep: bool = _switch("let the workers outlive this kernel")
@@ -223,6 +225,23 @@ class ClusterSpec:
     @property
     def environment(self) -> dict[str, str]:
         return dict(entry.split("=", 1) for entry in self.env)
+
+    def check_environment(self) -> None:
+        """Refuses what a start would overwrite. A running cluster's record is not held to this."""
+        environment = self.environment
+        if (backend := environment.get("KERAS_BACKEND", "tensorflow")) != "tensorflow":
+            raise UsageError(
+                f"--env KERAS_BACKEND={backend} cannot be used, since the workers' collectives "
+                "are TensorFlow operations. Leave it out."
+            )
+        by_rank = ["RANK", "LOCAL_RANK", "WORLD_SIZE"]
+        if self.strategy == "tf":
+            by_rank.append("TF_CONFIG")
+        for name in by_rank:
+            if name in environment:
+                raise UsageError(
+                    f"--env {name} cannot be used, since hvdnb sets it for each rank. Leave it out."
+                )
 
 
 def parse_options(options: Mapping[str, Any]) -> dict[str, Any]:

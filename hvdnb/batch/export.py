@@ -25,6 +25,7 @@ def export(
     translation = Translation(read_notebook(notebook))
     line = start_options(translation.start.arguments)
     resources = Resources.of(line, options, notebook.absolute().parent, LAUNCHERS[target])
+    resources.spec.check_environment()
     _check_ranks(translation.steps, resources.spec.workers)
     notes = translation.notes + size_notes(line, options)
     if names := ", ".join(resources.spec.environment):

@@ -25,6 +25,7 @@ RANK_OPTIONS = (
     "fusion_threshold",
     "strategy",
     "legacy_keras",
+    "seed",
     "no_drift_check",
     "restart_after",
 )

@@ -28,6 +28,7 @@ _START_SECONDS = 600
 
 
 def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
+    spec.check_environment()
     launcher = choose_launcher(spec, Path())
     launcher.assumed_hosts()
     if not launcher.is_remote and spec.environment.keys().isdisjoint(MASKS):

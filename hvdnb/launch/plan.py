@@ -25,6 +25,7 @@ TUNED = {
     # Huge pages for tensors, where the system gives them only on request.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+HASH_SEED = "PYTHONHASHSEED"
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,21 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
             job_variables={},
         )
         settings = inventory.software.mpi.environment | _settings(orders)
+        defaults = TUNED | transport
+        if spec.uses_kubernetes and HASH_SEED not in os.environ:
+            defaults[HASH_SEED] = hash_seed(spec)  # The pods are alike, and may have their own.
+        elif HASH_SEED not in spec.environment:
+            settings[HASH_SEED] = hash_seed(spec)
         peers = sorted(every_address - _addresses(inventory))
-        plans.append(HostPlan(orders, TUNED | transport, settings, peers))
+        plans.append(HostPlan(orders, defaults, settings, peers))
     worker = python_command("hvdnb.worker", folder, python=first.software.python)
     return LaunchPlan(placements, plans, [*command, *spec.mpi_args, *worker], networks)
+
+
+def hash_seed(spec: ClusterSpec) -> str:
+    """One for all ranks and all starts, so that a vocabulary made from a set has one order."""
+    inherited = os.environ.get(HASH_SEED, "")
+    return spec.environment.get(HASH_SEED, inherited if inherited.isdecimal() else "0")
 
 
 def controller_command(folder: Path, address: str) -> list[str]:

@@ -52,4 +52,6 @@ def assemble(
     Lifecycle(runtime, supervisor).install()
     runtime.stop()
     names = {"hvd": horovod_names.install(), "hvdnb": hvdnb}
-    return Rank(worker, runtime, names | frameworks.strategy_names(spec, world, address), notes)
+    names |= frameworks.strategy_names(spec, world, address)
+    frameworks.seed(spec)  # Last, since loading a library may draw numbers.
+    return Rank(worker, runtime, names, notes)

@@ -35,7 +35,7 @@ def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
         # Horovod's collectives are TensorFlow operations, whatever ~/.keras prefers.
         KERAS_BACKEND="tensorflow",
         # Keras loads matplotlib, which reads this only once.
-        MPLBACKEND="module://matplotlib_inline.backend_inline",
+        MPLBACKEND=spec.environment.get("MPLBACKEND", "module://matplotlib_inline.backend_inline"),
     )
     # Process sets are added by re-initialising, which needs no polling in every cycle.
     os.environ.pop("HOROVOD_DYNAMIC_PROCESS_SETS", None)
@@ -50,6 +50,14 @@ def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
     threading.set_intra_op_parallelism_threads(int(os.environ["TF_NUM_INTRAOP_THREADS"]))
     threading.set_inter_op_parallelism_threads(int(os.environ["TF_NUM_INTEROP_THREADS"]))
     return pin_gpu(tf.config, placement) if placement.gpu else []
+
+
+def seed(spec: ClusterSpec) -> None:
+    """Seeds Python, NumPy, TensorFlow and Keras, which does not start TensorFlow's runtime."""
+    if spec.seed is not None:
+        import keras
+
+        keras.utils.set_random_seed(spec.seed)
 
 
 def _has_avx2() -> bool:

@@ -22,10 +22,16 @@ from hvdnb.batch.steps import Step
 from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.diagnosis import diagnose, drift_warnings
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.launch.plan import HASH_SEED, hash_seed
 from hvdnb.notebook.parsers import variable_names
 from hvdnb.options import start_options
 from hvdnb.spec import ClusterSpec
 from hvdnb.values import parse_indices
+
+_HASHES_DIFFER = (
+    f"the ranks order their sets differently. Give them all the same number in {HASH_SEED}, "
+    "and start Python without -E, -I or -R."
+)
 
 
 class _Ended(Exception):
@@ -35,6 +41,8 @@ class _Ended(Exception):
 def run_as_rank(steps: Sequence[Step], path: str) -> NoReturn:
     line = start_options(next(step for step in steps if step.command == "start").arguments)
     spec = ClusterSpec.from_options({name: line.get(name) for name in RANK_OPTIONS})
+    spec.check_environment()
+    _restart_with_hash_seed(hash_seed(spec))
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     environment = dict(os.environ)
     os.environ.update(spec.environment)
@@ -44,6 +52,8 @@ def run_as_rank(steps: Sequence[Step], path: str) -> NoReturn:
         if group.rank == 0 and (asked := line.get("workers", "")) not in ("", str(group.size)):
             note = f"the notebook had {asked} workers, and this job has {group.size}."
             print(f"hvdnb: {note}", file=sys.stderr)
+        if len(set(group.collect(hash("hvdnb")))) > 1 and group.rank == 0:
+            print(f"hvdnb: {_HASHES_DIFFER}", file=sys.stderr)
         status = _Job(group, path, environment).run(steps)
     except HvdnbError as error:
         print(f"hvdnb: {error}", file=sys.stderr)
@@ -55,6 +65,14 @@ def run_as_rank(steps: Sequence[Step], path: str) -> NoReturn:
             sys.stderr.flush()
         # An ordinary exit would wait for peers, in MPI and in TensorFlow.
         os._exit(status)
+
+
+def _restart_with_hash_seed(seed: str) -> None:
+    """Python reads it only as it starts. The launcher sees the same process, not yet in MPI."""
+    if os.environ.get(HASH_SEED) != seed:
+        os.execve(
+            sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {HASH_SEED: seed}
+        )
 
 
 def _join(spec: ClusterSpec) -> Group:

@@ -43,7 +43,7 @@ class StrategyGroup(Group):
             print(f"hvdnb: {note}", file=sys.stderr)
         import tensorflow as tf
 
-        self._tf = tf
+        self._tf, self._spec = tf, spec
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
         self._keys = count(_FIRST_INSTANCE_KEY)
 
@@ -54,6 +54,7 @@ class StrategyGroup(Group):
                 "Give it with --env on the start line."
             )
         os.environ.update(environment)
+        frameworks.seed(self._spec)
         hvd = SimpleNamespace(
             init=lambda: None,
             rank=lambda: self.rank,
