@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdnb.errors import UsageError
@@ -21,6 +22,10 @@ class Worker:
     spec: ClusterSpec
     supervisor: "Supervisor"
     publish: Callable[[Event], None]
+    # Private to this cluster, and shared by the ranks of this host.
+    folder: Path
+    # Counts the jobs, alike on all ranks.
+    jobs: int = 0
     # Of the current job: how many progress tasks it began, and what it trained.
     tasks: int = 0
     fitted: list[list[str]] = field(default_factory=list)
@@ -28,9 +33,16 @@ class Worker:
     loops: dict[tuple, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
     recording: "Recording | None" = None
+    # What to do once the current job has ended on all ranks, by a name for it.
+    afterwards: dict[str, Callable[[], None]] = field(default_factory=dict)
 
     def reset(self) -> None:
         self.tasks, self.fitted, self.loops, self.notes = 0, [], {}, set()
+        self.jobs += 1
+
+    def finish(self) -> None:
+        while self.afterwards:
+            self.afterwards.popitem()[1]()
 
 
 _worker: Worker | None = None

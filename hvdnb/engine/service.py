@@ -154,6 +154,7 @@ class Service:
             )
         code_ended = time.monotonic_ns()
         supervisor.end(failed)
+        worker.finish()
         self._timeline = worker.recording.finish(code_ended) if worker.recording else {}
         worker.recording = None
         self._pump.close()

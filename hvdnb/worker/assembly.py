@@ -3,6 +3,7 @@
 import gc
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import hvdnb
@@ -31,6 +32,7 @@ def assemble(
     address: str,
     our_cycle_time: bool,
     publish: Callable[[Event], None],
+    folder: Path,
 ) -> Rank:
     gc.disable()  # Collecting while TensorFlow loads takes a fifth of the time, and frees little.
     notes = frameworks.configure(spec, placement, world, address)
@@ -46,7 +48,7 @@ def assemble(
     spans_hosts = len(set(world.allgather(socket.gethostname()))) > 1
     notes += tune_fusion(runtime, bool(placement.gpu), spans_hosts, our_cycle_time)
     supervisor = Supervisor(world, runtime, publish, spec.strategy == "tf")
-    worker = context.Worker(world.rank, world.size, spec, supervisor, publish)
+    worker = context.Worker(world.rank, world.size, spec, supervisor, publish, folder)
     context.set_worker(worker)
     runtime.start()
     Lifecycle(runtime, supervisor).install()

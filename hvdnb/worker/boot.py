@@ -70,7 +70,7 @@ def _serve(
         engine.publish(supervisor.job.id, event)
 
     worker, _, names, notes = assemble(
-        spec, placement, world, orders.address, our_cycle_time, publish
+        spec, placement, world, orders.address, our_cycle_time, publish, folder
     )
 
     from hvdnb.engine import allocator, service

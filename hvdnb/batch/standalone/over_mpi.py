@@ -4,11 +4,13 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -76,6 +78,7 @@ class MpiGroup(Group):
         self._comm = pkl5.Intracomm(self._world.Dup())
         deadline.cancel()
         self._outcome = Outcome()
+        self._own_folder: tempfile.TemporaryDirectory[str] | None = None
         self._give_up_at = float("inf")
         self._is_in_step = self._was_interrupted = False
 
@@ -96,9 +99,10 @@ class MpiGroup(Group):
         placements = [place_rank(rank, machines, spec) for rank in range(self.size)]
         placement = placements[self.rank]
         settle(placement, placements, topology, spec)
-        address = _own_address([host for host, _ in machines])
+        hosts = [host for host, _ in machines]
+        address, folder = _own_address(hosts), self._host_folder(hosts)
         self._worker, self._runtime, names, notes = assemble(
-            spec, placement, world, address, self._our_cycle_time, self._hear
+            spec, placement, world, address, self._our_cycle_time, self._hear, folder
         )
         self._supervisor = self._worker.supervisor
         self._watch_signals()
@@ -123,6 +127,7 @@ class MpiGroup(Group):
             outcome.failure = stacks.describe_failure(error, state.released, self._was_interrupted)
             self._give_up_in(self._spec.restart_after)
         self._supervisor.end(outcome.failure is not None)
+        self._worker.finish()
         self._give_up_at = float("inf")
         self._show_progress(final=True)
         self._is_in_step = False
@@ -133,7 +138,16 @@ class MpiGroup(Group):
         while hasattr(self, "_runtime") and self._runtime._up:  # The supervisor shuts it down.
             time.sleep(_POLL_SECONDS)
         self.share(None)
+        if self._own_folder:
+            self._own_folder.cleanup()
         self._mpi.Finalize()
+
+    def _host_folder(self, hosts: list[str]) -> Path:
+        """The host's first rank makes it for the others."""
+        first = hosts.index(hosts[self.rank])
+        if self.rank == first:
+            self._own_folder = tempfile.TemporaryDirectory(prefix="hvdnb-job-")
+        return Path(self.collect(self._own_folder and self._own_folder.name)[first])
 
     def _hear(self, event: Event) -> None:
         match event:
