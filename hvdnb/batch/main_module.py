@@ -44,7 +44,9 @@ def end_main(namespace: dict[str, Any]) -> None:
     gc.collect()
 
 
-def run_cell(code: str, path: str, first_line: int, namespace: dict[str, Any]) -> None:
+def run_cell(
+    code: str, path: str, first_line: int, namespace: dict[str, Any], show: bool = True
+) -> None:
     """Shows the last expression's value, as a notebook does."""
     tree = ast.parse("\n" * (first_line - 1) + code, path)
     last = tree.body[-1] if tree.body else None
@@ -54,7 +56,7 @@ def run_cell(code: str, path: str, first_line: int, namespace: dict[str, Any]) -
     tree.body.pop()
     exec(compile(tree, path, "exec", dont_inherit=True), namespace)
     value = eval(compile(ast.Expression(last.value), path, "eval", dont_inherit=True), namespace)
-    if value is not None:
+    if show and value is not None:
         print(repr(value))
 
 

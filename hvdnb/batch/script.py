@@ -21,7 +21,7 @@ _HEAD = '''\
     srun --mpi=pmix python FILE
 
 Each `# %% [N]` line begins a part of the notebook's cell N. Parts marked %%hvd run on the ranks.
-The others run once, with variables of their own.
+The others run once, with variables of their own. Parts marked %%hvd --local do both.
 """
 
 import hvdnb

@@ -152,10 +152,14 @@ class Translation:
             )
 
     def _check_use(self, step: Step, arguments: argparse.Namespace) -> None:
+        if step.command in ("pull", "gather"):
+            parsers.pulled_names(arguments.names)
+            return
         if step.command != "workers":
             parsers.variable_names(arguments.names)
             return
-        parsers.variable_names([*arguments.input, *arguments.output])
+        parsers.variable_names(arguments.input)
+        parsers.pulled_names(arguments.output)
         if arguments.ranks:
             parse_indices(arguments.ranks)
         if getattr(arguments, "scale", None):

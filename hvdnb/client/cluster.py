@@ -148,7 +148,7 @@ class Cluster:
         self._push({**(values or {}), **more}, None)
 
     def pull(self, name: str, rank: int = 0, all: bool = False) -> Any:
-        """A variable's value on one rank; with `all=True`, a list by rank."""
+        """One rank's variable, or attribute like "a.b"; with `all=True`, a list by rank."""
         values = [values[name] for values in self._pull([name], None if all else rank)]
         return values if all else values[0]
 

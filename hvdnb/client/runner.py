@@ -3,9 +3,7 @@
 import fcntl
 import os
 import secrets
-import site
 import sys
-import sysconfig
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +20,7 @@ from hvdnb.client.job import Job
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
 from hvdnb.errors import ClusterError, UsageError
+from hvdnb.serialization import import_path
 from hvdnb.spec import ClusterSpec
 
 _REFRESH_SECONDS = 0.1
@@ -37,6 +36,8 @@ class Runner:
         self.job: Job | None = None
         self._time_limit = TimeLimit(connection.record)
         self._turn = open(connection.record.folder / "turn.lock", "w")  # noqa: SIM115
+        own = serialization.keras_version()
+        self._same_keras = all(facts.get("keras", own) == own for facts in connection.facts)
         # After an attach, a cell of the previous notebook may still be running.
         if running := {facts["job"] for facts in connection.facts} - {None}:
             self.job = Job(connection, running.pop(), range(connection.size))
@@ -70,13 +71,15 @@ class Runner:
         connection = self.connection
         notebook = [_working_folder(), _import_path(connection.record.spec), _reloads_modules()]
         arguments |= {"task": task, "ranks": list(ranks), "sizes": sizes, "notebook": notebook}
+        if not self._same_keras:
+            arguments["same_keras"] = False
         with on_interrupt(None):
             job = self.job = Job(connection, secrets.token_hex(8), ranks, show)
             job.replies = connection.send(range(connection.size), "job", job=job.id, **arguments)
         return job
 
     def upload(self, rank: int, values: dict[str, Any]) -> list[int]:
-        parts = serialization.pack(values)
+        parts = serialization.pack(values, self._same_keras)
         transfer.upload(self.connection, rank, parts)
         return [part.nbytes for part in parts]
 
@@ -138,12 +141,8 @@ def _tensorflow_noise_to(path: Path) -> Iterator[None]:
 
 
 def _import_path(spec: ClusterSpec) -> list[str]:
-    """Workers with an environment of their own must not find the notebook's packages first."""
-    entries = [entry for entry in sys.path if isinstance(entry, str)]
-    if not (spec.python or spec.container or spec.uses_kubernetes):
-        return entries
-    installed = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return [entry for entry in entries if not any(map(Path(entry).is_relative_to, installed))]
+    has_own_packages = bool(spec.python or spec.container or spec.uses_kubernetes)
+    return import_path.describe(has_own_packages)
 
 
 def _reloads_modules() -> bool:

@@ -14,12 +14,14 @@ from hvdnb import serialization
 from hvdnb.engine import stacks, uncounted
 from hvdnb.engine.context import Worker
 from hvdnb.engine.output import OutputPump
+from hvdnb.engine.pushed_code import PushedCode
 from hvdnb.engine.referee import Phase
 from hvdnb.engine.shell import Shell, call_user_code
 from hvdnb.engine.supervisor import JobState
-from hvdnb.errors import UsageError, suggestion
+from hvdnb.errors import UsageError
 from hvdnb.messages import Finished, Greeting
 from hvdnb.rank_files import RankFiles
+from hvdnb.serialization import variables
 from hvdnb.shortcut import Shortcut
 
 Answer = tuple[dict[str, Any], list[memoryview]]
@@ -48,6 +50,9 @@ class Service:
         self._inbox_sizes: list[int] = []
         self._outbox: list[memoryview] = []
         self._timeline: dict[str, Any] = {}
+        self._pushed = PushedCode(shell.namespace)
+        # Whether the notebook that sent the current job has this worker's version.
+        self._same_keras = True
         # An interrupt travels on another channel, and can overtake its job.
         self._early_interrupt = ""
         self._job_change = threading.Lock()
@@ -133,6 +138,7 @@ class Service:
         self._shell.was_interrupted = False
         parts = self._take_input(arguments.pop("sizes"))
         self._shell.follow_notebook(*arguments.pop("notebook"))
+        self._same_keras = arguments.pop("same_keras", True)
         self._pump.open(worker.publish)
         supervisor.begin(state)
         worker.recording = supervisor.record() if arguments.pop("timeline", False) else None
@@ -179,11 +185,12 @@ class Service:
         if task == "cell":
             keep_value = arguments.pop("keep_value")
             value = await self._shell.run_cell(**arguments, show=not keep_value)
+            self._pushed.report_differences()
             if keep_value:
                 # The code has run, and its last value is often there by chance.
                 self._outbox = serialization.pack({"value": None})
                 with suppress(UsageError):
-                    self._outbox = call_user_code(lambda: serialization.pack({"value": value}))
+                    self._outbox = call_user_code(lambda: self._pack({"value": value}))
             return
         tasks: dict[str, Callable[..., None]] = {
             "call": self._call,
@@ -198,22 +205,19 @@ class Service:
         scope = getattr(function, "__globals__", {"__spec__": None})
         if "__spec__" not in scope:
             scope.update(self._shell.namespace | scope)
-        self._outbox = serialization.pack({"the result": function(*args, **kwargs)})
+        self._outbox = self._pack({"the result": function(*args, **kwargs)})
 
     def _push(self, parts: list[memoryview]) -> None:
-        self._shell.namespace.update(serialization.unpack(parts))
+        self._pushed.define(serialization.unpack(parts))
 
     def _pull(self, parts: list[memoryview], names: list[str]) -> None:
-        namespace = self._shell.namespace
-        for name in names:
-            if name not in namespace:
-                known = [known for known in namespace if not known.startswith("_")]
-                hint = suggestion(name, known)
-                raise UsageError(
-                    f"There is no variable {name!r} on the workers. "
-                    + (hint if hint.endswith("?") else "Define it in a %%hvd cell first.")
-                )
-        self._outbox = serialization.pack({name: namespace[name] for name in names})
+        remedy = "Define it in a %%hvd cell first."
+        self._outbox = self._pack(
+            variables.pick(self._shell.namespace, names, "on the workers", remedy)
+        )
+
+    def _pack(self, values: dict[str, Any]) -> list[memoryview]:
+        return serialization.pack(values, self._same_keras)
 
 
 def end_when_idle(service: Service, seconds: float, say: Callable[[str], None]) -> None:

@@ -20,6 +20,7 @@ from jupyter_client.jsonutil import json_default
 from hvdnb.engine import stacks
 from hvdnb.engine.agreement import UNINTERRUPTIBLE
 from hvdnb.engine.output import OutputPump
+from hvdnb.serialization.import_path import ImportPath
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -69,6 +70,7 @@ class Shell:
         self._shown_errors: list[BaseException] = []
         self._notebook_folder = os.getcwd()
         self._notebook_reloads = False
+        self._import_path = ImportPath()
         # Libraries turn an interrupt into all sorts of errors, so its class is not enough.
         self.was_interrupted = False
         self.namespace = ipython.user_ns
@@ -104,7 +106,7 @@ class Shell:
             self._notebook_folder = folder
             with suppress(OSError):
                 os.chdir(folder)
-        sys.path[:0] = [entry for entry in import_path if entry not in sys.path]
+        self._import_path.follow(import_path)
         if reloads != self._notebook_reloads:
             self._notebook_reloads = reloads
             self._ipython.run_line_magic("load_ext", "autoreload")

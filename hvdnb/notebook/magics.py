@@ -13,10 +13,11 @@ from hvdnb.client.timeline import check_destination
 from hvdnb.client.view import TextView
 from hvdnb.doctor.examination import examine
 from hvdnb.errors import ClusterError, UsageError, suggestion
-from hvdnb.notebook import auto, completion, hints, parsers
-from hvdnb.notebook.parsers import variable_names
+from hvdnb.notebook import auto, completion, hints, local, parsers
+from hvdnb.notebook.parsers import pulled_names, variable_names
 from hvdnb.notebook.scale import scale
 from hvdnb.options import HelpShown, split_line, start_options
+from hvdnb.serialization.variables import last_name
 from hvdnb.values import parse_count
 
 _current: Cluster | None = None
@@ -73,18 +74,25 @@ class HvdMagics(Magics):
             source,
             name=f"Cell In[{self.shell.displayhook.prompt_count}]",
             inputs=self._values(variable_names(arguments.input)),
-            outputs=variable_names(arguments.output),
-            deliver=self.shell.user_ns.update,
+            outputs=pulled_names(arguments.output),
+            deliver=self._bind,
             ranks=arguments.ranks,
             show=arguments.show,
             background=arguments.background,
             checks_drift=not arguments.no_drift_check,
             timeline=None if arguments.timeline is None else check_destination(arguments.timeline),
         )
+        if arguments.scale and arguments.local:
+            raise UsageError("--scale runs the cell several times, so it cannot take --local.")
         if arguments.scale:
             scale(cell, arguments.scale, (_current or Cluster())._spec, self._adopt)
+        elif arguments.local:
+            local.run_on_both_sides(cell, current(), self.shell)
         else:
             current()._run_cell(cell)
+
+    def _bind(self, values: dict[str, Any]) -> None:
+        self.shell.user_ns.update({last_name(name): value for name, value in values.items()})
 
     def _values(self, names: list[str]) -> dict[str, Any]:
         namespace = self.shell.user_ns
@@ -170,18 +178,16 @@ class HvdMagics(Magics):
         current().push(self._values(variable_names(arguments.names)))
 
     def _pull(self, arguments: argparse.Namespace) -> None:
-        names = variable_names(arguments.names)
+        names = pulled_names(arguments.names)
         by_rank = current()._pull(names, None if arguments.all else arguments.rank)
         lists = {name: [values[name] for values in by_rank] for name in names}
-        self.shell.user_ns.update(lists if arguments.all else by_rank[0])
+        self._bind(lists if arguments.all else by_rank[0])
 
     def _scatter(self, arguments: argparse.Namespace) -> None:
         current().scatter(self._values(variable_names(arguments.names)))
 
     def _gather(self, arguments: argparse.Namespace) -> None:
-        self.shell.user_ns.update(
-            {name: current().gather(name) for name in variable_names(arguments.names)}
-        )
+        self._bind({name: current().gather(name) for name in pulled_names(arguments.names)})
 
     def _logs(self, arguments: argparse.Namespace) -> None:
         lines = None if arguments.lines is None else parse_count(arguments.lines)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from hvdnb.doctor.options import add_doctor_options
 from hvdnb.errors import UsageError
 from hvdnb.options import Parser, add_start_options, argument_type
+from hvdnb.serialization.variables import last_name
 from hvdnb.values import parse_indices
 
 COMMANDS = {
@@ -16,7 +17,7 @@ COMMANDS = {
     "list": "List your running clusters.",
     "attach": "Reconnect to a cluster started with --keep.",
     "push": "Copy variables from the notebook to every rank.",
-    "pull": "Copy variables from a rank to the notebook.",
+    "pull": "Copy variables, or attributes like a.b, from a rank to the notebook.",
     "scatter": "Split arrays along axis 0 among the ranks.",
     "gather": "Join the ranks' parts of arrays in the notebook.",
     "logs": "Show a rank's full output.",
@@ -79,9 +80,27 @@ def command_parser(command: str) -> Parser:
 
 
 def variable_names(words: Sequence[str]) -> list[str]:
+    return _names(words, allows_attributes=False)
+
+
+def pulled_names(words: Sequence[str]) -> list[str]:
+    """Variables, or their attributes as in `gan.generator`."""
+    names = _names(words, allows_attributes=True)
+    bound: dict[str, str] = {}
+    for name in names:
+        if (other := bound.setdefault(last_name(name), name)) != name:
+            raise UsageError(
+                f"{other} and {name} would both be bound to {last_name(name)}. "
+                "Assign one of them to another name in a %%hvd cell first."
+            )
+    return names
+
+
+def _names(words: Sequence[str], allows_attributes: bool) -> list[str]:
     names = [name for word in words for name in word.replace(",", " ").split()]
     for name in names:
-        if not name.isidentifier():
+        parts = name.split(".") if allows_attributes else [name]
+        if not all(part.isidentifier() for part in parts):
             raise UsageError(f"{name!r} is not a variable's name. Assign the value to one first.")
     return list(dict.fromkeys(names))
 
@@ -111,6 +130,7 @@ for _flags, _help in [
 CELL.add_argument(
     "--show", type=_show, default="merged", metavar="merged|all|RANK", help="whose output to show"
 )
+CELL.add_argument("--local", action="store_true", help="then run the cell in the notebook too")
 CELL.add_argument("--background", action="store_true", help="return at once; see %%hvd wait")
 CELL.add_argument("--timeline", metavar="FILE", help="record computing and waiting, for Perfetto")
 CELL.add_argument(

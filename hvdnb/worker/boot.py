@@ -12,6 +12,7 @@ from hvdnb.engine.output import OutputPump
 from hvdnb.messages import last_words
 from hvdnb.orders import WorkerOrders
 from hvdnb.rank_files import RankFiles
+from hvdnb.serialization import keras_version
 from hvdnb.unattended import is_batch_job
 from hvdnb.versions import with_untested_remark
 from hvdnb.worker.assembly import assemble
@@ -83,6 +84,7 @@ def _serve(
         "size": hvd.size(),
         "local_size": hvd.local_size(),
         "notes": notes,
+        "keras": keras_version(),
     }
     transfer_comm = world.Dup()
 

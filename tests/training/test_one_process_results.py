@@ -183,7 +183,7 @@ def test_a_model_without_labels_call_or_config_trains_and_resumes(cluster, tmp_p
 
 
 @pytest.mark.parametrize("arguments", ["self, scale=1.0, **options", "self, scale"])
-def test_a_model_that_keras_cannot_rebuild_is_never_pulled_altered(cluster, arguments):
+def test_a_model_that_keras_cannot_rebuild_is_never_pulled_altered(cluster, arguments, monkeypatch):
     cluster.run(f"""
 class Scaled(keras.Model):
     def __init__({arguments}):
@@ -193,6 +193,8 @@ class Scaled(keras.Model):
     def get_config(self): return {{}}
 scaled = Scaled(10.0); scaled(tf.ones((1, 2)));
 """)
+    assert cluster.pull("scaled").scale == 10.0
+    monkeypatch.setattr(cluster._runner, "_same_keras", False)  # Then it travels as it is saved.
     with pytest.raises(hvdnb.UsageError, match=r"get_config.*get_weights"):
         cluster.pull("scaled")
 

@@ -17,14 +17,17 @@ from hvdnb.batch import main_module
 from hvdnb.batch.resources import RANK_OPTIONS
 from hvdnb.batch.standalone.group import Group
 from hvdnb.batch.standalone.launchers import announced_size
-from hvdnb.batch.standalone.plain_cells import Finish, Packed, PlainCells, display, pack, pick
+from hvdnb.batch.standalone.plain_cells import Finish, Packed, PlainCells, display, pack
 from hvdnb.batch.steps import Step
 from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.diagnosis import diagnose, drift_warnings
+from hvdnb.engine.pushed_code import PushedCode
 from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.launch.plan import HASH_SEED, hash_seed
-from hvdnb.notebook.parsers import variable_names
+from hvdnb.notebook.parsers import pulled_names, variable_names
 from hvdnb.options import start_options
+from hvdnb.serialization import variables
+from hvdnb.serialization.import_path import ImportPath
 from hvdnb.spec import ClusterSpec
 from hvdnb.values import parse_indices
 
@@ -91,7 +94,9 @@ class _Job:
         self._everyone = list(range(group.size))
         self._plain = PlainCells(path, environment) if group.rank == 0 else None
         self._namespace = main_module.new_main(__file__=path)
+        self._pushed = PushedCode(self._namespace)
         self._folder = ""
+        self._import_path = ImportPath()
         self._is_started = False
 
     def run(self, steps: Sequence[Step]) -> int:
@@ -122,7 +127,8 @@ class _Job:
         if step.command == "workers":
             self._run_cell(step, arguments)
             return
-        names = variable_names(arguments.names)
+        read_names = pulled_names if step.command in ("pull", "gather") else variable_names
+        names = read_names(arguments.names)
         if step.command == "push":
             self._define(self._ask("pack", names), self._everyone)
         elif step.command == "scatter":
@@ -149,7 +155,7 @@ class _Job:
             self._folder = folder
             with suppress(OSError):
                 os.chdir(folder)
-        sys.path[:0] = [entry for entry in import_path if entry not in sys.path]
+        self._import_path.follow(import_path)
 
     def _run_cell(self, step: Step, arguments: argparse.Namespace) -> None:
         ranks = self._ranks(arguments.ranks)
@@ -161,9 +167,12 @@ class _Job:
                 if arguments.show not in ("merged", "all", self._group.rank):
                     stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
                 main_module.run_cell(step.code, self._path, step.first_line, self._namespace)
+            self._pushed.report_differences()
 
         self._on(ranks, work, checks_drift=not arguments.no_drift_check)
-        if outputs := variable_names(arguments.output):
+        if arguments.local:
+            self._ask("run", step.code, step.first_line, False)
+        if outputs := pulled_names(arguments.output):
             self._pull(outputs, ranks[:1], "one")
 
     def _ranks(self, text: str | None) -> list[int]:
@@ -176,11 +185,16 @@ class _Job:
         return ranks
 
     def _define(self, packed: Packed, ranks: list[int]) -> None:
-        self._on(ranks, lambda: self._namespace.update(serialization.unpack(packed)))
+        self._on(ranks, lambda: self._pushed.define(serialization.unpack(packed)))
 
     def _pull(self, names: list[str], ranks: list[int], manner: str) -> None:
         own: Packed = []
-        self._on(ranks, lambda: own.extend(pack(pick(self._namespace, names, "on the workers"))))
+
+        def work() -> None:
+            remedy = "Define it in an earlier cell."
+            own.extend(pack(variables.pick(self._namespace, names, "on the workers", remedy)))
+
+        self._on(ranks, work)
         for rank in ranks:
             self._ask("receive", self._group.share(own, rank) if rank else own)
         self._ask("bind", manner)

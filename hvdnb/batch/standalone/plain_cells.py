@@ -15,8 +15,9 @@ from hvdnb import serialization
 from hvdnb.batch import main_module
 from hvdnb.client import scattering
 from hvdnb.engine import stacks
-from hvdnb.errors import CellError, UsageError, suggestion
+from hvdnb.errors import CellError
 from hvdnb.processes import die_with_parent, python_command
+from hvdnb.serialization import variables
 from hvdnb.toolchain.mpiexec import outside_any_job
 
 Packed = list[bytearray]
@@ -28,15 +29,6 @@ class Finish(Exception):
 
 def pack(values: dict[str, Any]) -> Packed:
     return [bytearray(part) for part in serialization.pack(values)]
-
-
-def pick(namespace: dict[str, Any], names: list[str], place: str) -> dict[str, Any]:
-    for name in names:
-        if name not in namespace:
-            hint = suggestion(name, [known for known in namespace if known[0] != "_"])
-            remedy = hint if hint.endswith("?") else "Define it in an earlier cell."
-            raise UsageError(f"There is no variable {name!r} {place}. {remedy}")
-    return {name: namespace[name] for name in names}
 
 
 def display(*values: Any, **options: Any) -> None:
@@ -81,8 +73,8 @@ class _Kernel:
         self._namespace = main_module.new_main(__file__=path)
         self._parts: list[dict[str, Any]] = []
 
-    def run(self, code: str, first_line: int) -> None:
-        main_module.run_cell(code, self._path, first_line, self._namespace)
+    def run(self, code: str, first_line: int, show: bool = True) -> None:
+        main_module.run_cell(code, self._path, first_line, self._namespace, show)
 
     def changed_variables(self) -> dict[str, str]:
         return dict(os.environ.items() - self._first_environment.items())
@@ -91,10 +83,10 @@ class _Kernel:
         return os.getcwd(), [entry for entry in sys.path if isinstance(entry, str)]
 
     def pack(self, names: list[str]) -> Packed:
-        return pack(pick(self._namespace, names, "in the plain cells"))
+        return pack(self._pick(names))
 
     def split(self, names: list[str], ranks: int) -> None:
-        self._parts = scattering.split(pick(self._namespace, names, "in the plain cells"), ranks)
+        self._parts = scattering.split(self._pick(names), ranks)
 
     def next_part(self) -> Packed:
         return pack(self._parts.pop(0))
@@ -107,10 +99,15 @@ class _Kernel:
         parts, self._parts = self._parts, []
         for name in parts[0]:
             values = [part[name] for part in parts]
+            bound = variables.last_name(name)
             if manner == "joined":
-                self._namespace[name] = scattering.join(name, values)
+                self._namespace[bound] = scattering.join(name, values)
             else:
-                self._namespace[name] = values if manner == "list" else values[0]
+                self._namespace[bound] = values if manner == "list" else values[0]
+
+    def _pick(self, names: list[str]) -> dict[str, Any]:
+        remedy = "Define it in an earlier cell."
+        return variables.pick(self._namespace, names, "in the plain cells", remedy)
 
 
 def _serve(line: Connection, kernel: _Kernel) -> None:
