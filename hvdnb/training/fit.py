@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from hvdnb.training.callbacks import (
     process_set_of,
     settable_rate,
 )
-from hvdnb.training.checkpoints import Checkpoints, FitState
+from hvdnb.training.checkpoints import Arguments, Checkpoints, FitState
 from hvdnb.training.data.feeds import GeneratorFeed, Position
 from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_ownership
 from hvdnb.training.data.ownership import Request, check_no_leak
@@ -91,7 +92,8 @@ def fit(
         "validation_freq": validation_freq,
     }
     run = partial(_fit, model, checkpoints, warmup_epochs, parse, stated_ownership(data), verify)
-    return overrides.call(model, "fit", overrides.given(fit, arguments), run)
+    with checkpoints or nullcontext():
+        return overrides.call(model, "fit", overrides.given(fit, arguments), run)
 
 
 def _fit(
@@ -135,7 +137,7 @@ def _fit(
     if feed.endless and not steps_per_epoch:
         raise UsageError("The dataset repeats forever. Pass steps_per_epoch.")
 
-    validation = None
+    validation, feeds = None, [feed]
     held_out_size = validation_batch_size or batch_size
     if validation_split:
         feed, held_out = split_for_validation(feed, validation_split, held_out_size)
@@ -147,6 +149,7 @@ def _fit(
         given = _unpack(validation_data)
         held_out = make_feed(model, *given, held_out_size, parse, request)
         check_no_leak(feed, held_out)
+        feeds.append(held_out)
         validation = Validation(
             held_out, held_out_size, validation_steps, validation_freq, verify, given
         )
@@ -157,7 +160,8 @@ def _fit(
         own_steps = feed.count_steps()
     # Python's generator is the one that keras.utils.set_random_seed seeds for Keras's own draws.
     seed, lengths = zip(*exchange.gather((random.getrandbits(31), own_steps)), strict=True)
-    saved = checkpoints.find() if checkpoints else None
+    run = Arguments(feeds, shuffle, class_weight, steps_per_epoch, validation_split, warmup_epochs)
+    saved = checkpoints.find(run) if checkpoints else None
     state = saved or FitState(
         seed[0], worker().size, initial_epoch, position=Position(initial_epoch)
     )

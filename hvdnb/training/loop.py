@@ -20,7 +20,6 @@ from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.keras_methods import CHANGED_ON_ONE_RANK
 from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks, training
-from hvdnb.training.optimizers import build
 from hvdnb.training.progress import Reporter
 from hvdnb.training.stepper import Stepper, any_batch
 from hvdnb.training.validation import Validation
@@ -93,8 +92,8 @@ class Loop:
             state.stopped_early = bool(model.stop_training)
             self._save()
             self._reporter.report(logs, done=True)
-        elif resumes:
-            print("This fit is already complete. For a new one, choose another checkpoint folder.")
+        elif resumes and self._checkpoints:
+            self._checkpoints.say_nothing_was_left()
         replicas.record_fit(model, CHANGED_ON_ONE_RANK)
         return model.history
 
@@ -117,7 +116,8 @@ class Loop:
         replicas.align_constants(model)
         self._make_stepper()
         if resumes and self._checkpoints:
-            self._resume(self._checkpoints)
+            self._checkpoints.resume(state, lambda: self._stepper.run(self._spare, 0.0))
+            self._make_stepper()  # The checkpoint may have brought other constants.
         metrics.check_additive(model, self._spare)
         self._broadcast()
         self._batches = batches
@@ -136,21 +136,6 @@ class Loop:
         )
         self._stepper = Stepper(model, step, self._spare)
         self._stepper.class_weight = self._plan.class_weight
-
-    def _resume(self, checkpoints: Checkpoints) -> None:
-        model = self._model
-        if not steps.has_own_train_step(model):
-            checkpoints.check_model()
-            build(model.optimizer, model.trainable_weights)
-        else:
-            # Only a step builds its optimizers, and perhaps its layers.
-            before = [(weight, weight.numpy()) for weight in replicas.weights_of(model)]
-            self._stepper.run(self._spare, 0.0)
-            for weight, value in before:
-                weight.assign(value)
-            model.built = True
-            checkpoints.check_model()
-        checkpoints.load(self._state)
 
     def _broadcast(self) -> None:
         replicas.broadcast_model(self._model)

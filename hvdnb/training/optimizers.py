@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from hvdnb.engine.context import note
 from hvdnb.errors import UsageError
-from hvdnb.training import fused_updates, tapes
+from hvdnb.training import attributes, fused_updates, tapes
 from hvdnb.training.reduction import Reducer
 from hvdnb.training.tracing import current_step, current_trial, replace_method
 
@@ -34,10 +34,28 @@ def reducer_of(optimizer: Any) -> Reducer | None:
     return None
 
 
-def optimizers_of(model: Any) -> list[Any]:
-    """The compiled optimizer, and those that a custom `train_step` keeps as attributes."""
+def direct_optimizers(model: Any) -> list[Any]:
+    """The compiled optimizer, and those that are attributes of the model itself."""
     found = [getattr(model, "optimizer", None), *vars(model).values()]
     return list({id(value): value for value in found if isinstance(value, _BASES)}.values())
+
+
+def optimizers_by_path(model: Any) -> dict[str, Any]:
+    """The direct ones, and those that a custom `train_step` may reach in any other way."""
+    found = {"optimizer": getattr(model, "optimizer", None), **vars(model)}
+    # Keras's own step never uses the optimizer that a part was once compiled with.
+    if getattr(model.train_step, "__func__", None) is not keras.Model.train_step:
+        found |= {held.path: held.value for held in attributes.walk(model)}
+    by_path: dict[str, Any] = {}
+    for path, value in found.items():
+        if isinstance(value, _BASES) and value not in by_path.values():
+            by_path[path] = value
+    wrapped = [getattr(optimizer, "inner_optimizer", None) for optimizer in by_path.values()]
+    return {path: optimizer for path, optimizer in by_path.items() if optimizer not in wrapped}
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    return list(optimizers_by_path(model).values())
 
 
 def optimizer_variables(optimizer: Any) -> list[Any]:

@@ -15,10 +15,10 @@ from hvdnb.training import exchange, settings
 from hvdnb.training.data import hashing
 from hvdnb.training.exchange import EVERYONE
 from hvdnb.training.layer_constants import LEARNED, Constant, constants_of
+from hvdnb.training.optimizer_alignment import build_alike
 from hvdnb.training.optimizers import (
     IS_KERAS_2,
-    build,
-    is_built,
+    direct_optimizers,
     optimizer_variables,
     optimizers_of,
     reducer_of,
@@ -100,11 +100,8 @@ def broadcast_model(
     model: Any, root: int = 0, process_set: Any = EVERYONE, local: Iterable[Any] = ()
 ) -> None:
     """Weights and optimizer state, which a failed fit may have left different."""
-    optimizers = optimizers_of(model)
-    built = exchange.gather([is_built(optimizer) for optimizer in optimizers], process_set)
-    for optimizer, flags in zip(optimizers, zip(*built, strict=False), strict=False):
-        if any(flags):
-            build(optimizer, model.trainable_weights)
+    optimizers = build_alike(model, process_set)
+    for optimizer in optimizers:
         if reducer := reducer_of(optimizer):
             reducer.forget_passes()
     variables = shared_weights(model, local)
@@ -197,7 +194,7 @@ def align_constants(model: Any, of_training: bool = True) -> None:
         return
     owners, replaced = _shared_layers(model), []
     if of_training:
-        optimizers = optimizers_of(model)
+        optimizers = direct_optimizers(model)
         optimizers += filter(None, [getattr(each, "inner_optimizer", None) for each in optimizers])
         owners += [*optimizers, *_same_losses(model)]
         rates: list[Any] = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers]

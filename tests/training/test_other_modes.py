@@ -89,6 +89,39 @@ model.get_weights(), hvdnb.evaluate(model, x, y), hvdnb.predict(model, x[:7])
     assert "already complete" in capsys.readouterr().out
 
 
+def test_keras_2_checkpoints_know_their_graph_and_optimizers(legacy, tmp_path, capsys):
+    legacy.run("""
+class Two(keras.Model):
+    def __init__(self, skip):
+        super().__init__()
+        keras.utils.set_random_seed(0)
+        first = keras.Input((4,))
+        a = Dense(4, "tanh")(first)
+        self.net = keras.Model(first, Dense(4)(a) + (a if skip else first))
+        self.held = {"low": keras.optimizers.Adam(0.02), "top": keras.optimizers.Adam(0.01)}
+    def call(self, x):
+        return self.net(x)
+    def train_step(self, x):
+        parts = self.net.weights[:2], self.net.weights[2:]
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(self(x) ** 2)
+        for optimizer, own, part in zip(self.held.values(), tape.gradient(loss, parts), parts):
+            optimizer.apply_gradients(zip(own, part))
+        return {"loss": loss}
+def fit_two(epochs, skip=False, **options):
+    model = Two(skip)
+    model.compile()
+    hvdnb.fit(model, x[:32], batch_size=8, epochs=epochs, shuffle=False, **options)
+    return model.get_weights()
+""")
+    saved = f"checkpoint={str(tmp_path)!r}"
+    legacy.run(f"fit_two(1, {saved})")
+    with pytest.raises(CellError, match="wired otherwise"):
+        legacy.run(f"fit_two(2, skip=True, {saved})")
+    assert_replicas(legacy.run(f"fit_two(2, {saved})"), legacy.run("fit_two(2)")[0], 0)
+    assert "Resuming" in capsys.readouterr().out
+
+
 def test_keras_2_fits_under_the_strategy(legacy):
     found = legacy.run("""
 with strategy.scope():

@@ -166,7 +166,7 @@ class ArrayFeed(Feed):
         self._has_scipy = any(map(sparse.is_scipy, arrays.leaves_of(data)))
 
     def own_digest(self) -> int:
-        return hashing.unordered_digest(RowHashes.of(self.data).rows[self.selection])
+        return hashing.content_digest(self.data)
 
     def _batch_sizes(self) -> tuple[int, int] | None:
         return _first_and_last(len(self.selection), self.batch_size)

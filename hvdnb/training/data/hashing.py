@@ -17,6 +17,7 @@ from hvdnb.training.data.arrays import Batch
 # Small enough to stay in the cache through the passes of `_scramble`.
 _BLOCK_BYTES = 256 * 1024
 _READ_BYTES = 16 * 1024**2
+_FEW_VALUES = 2**20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
@@ -123,6 +124,29 @@ def _file_identity(path: Any) -> tuple[Any, ...]:
 
 def unordered_digest(hashes: np.ndarray) -> int:
     return int(_scramble(hashes + _ODD).sum())
+
+
+def content_digest(batch: Batch) -> int:
+    """Equal for the same rows in any order. Cheap: of large data it reads a little of each row."""
+    in_memory, samples = [], []
+    for leaf in arrays.leaves_of(batch):
+        is_in_file = isinstance(leaf, np.memmap) or type(leaf).__module__.startswith("h5py")
+        leaf = np.asarray(leaf) if isinstance(leaf, tf.Tensor) else leaf
+        if not (is_in_file or isinstance(leaf, np.ndarray)) or leaf.size <= _FEW_VALUES:
+            in_memory.append(leaf)
+        elif is_in_file:
+            samples.append(array_digest(np.asarray(leaf[_spread(len(leaf))])))
+        else:
+            columns = np.unravel_index(_spread(leaf[:1].size), (1, *leaf.shape[1:]))[1:]
+            in_memory.append(leaf[(slice(None), *columns)])
+    rows = RowHashes.of(tuple(in_memory)).rows if in_memory else np.zeros(0, np.uint64)
+    return digest(unordered_digest(rows), samples)
+
+
+def _spread(length: int) -> np.ndarray:
+    """Up to 16 places, not evenly apart, which in an image might all lie on its border."""
+    places = np.arange(length) if length <= 16 else np.arange(16) * 0.618034 % 1 * length
+    return np.unique(places.astype(int))
 
 
 class RowHashes:

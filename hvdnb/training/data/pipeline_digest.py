@@ -15,7 +15,13 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.training.data import pipelines
-from hvdnb.training.data.hashing import array_digest, digest, hash_rows, unordered_digest
+from hvdnb.training.data.hashing import (
+    array_digest,
+    content_digest,
+    digest,
+    hash_rows,
+    unordered_digest,
+)
 
 # Nodes whose attributes are known to say all about them.
 _KNOWN = re.compile(
@@ -72,7 +78,7 @@ def sources_digest(dataset: Any) -> int | None:
     for tensor in _source_tensors(dataset):
         if tensor.dtype == tf.string:
             tensor = tf.strings.regex_replace(tensor, ".*/", "")
-        total.append(unordered_digest(hash_rows(tensor)))
+        total.append(content_digest((tensor,)))
     return digest(total) if total else None
 
 
