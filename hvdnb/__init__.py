@@ -25,6 +25,7 @@ _HOMES = {
     "adapt": "training.data.adapting",
     "steps": "training.data.inputs",
     "rank0": "training.callback_rules",
+    "global_batch": "training.global_batch",
     "verify": "training.verification.explicit",
     "once": "training.once",
     "check_sync": "training.replicas",

@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
 from hvdnb.training.optimizers import IS_KERAS_2
 from hvdnb.training.tracing import (
+    collective,
     current_share,
     current_step,
     current_trial,
@@ -41,6 +43,24 @@ def _differentiable_sum(tensor: Any) -> Any:
         return sum_over_ranks(value), backward
 
     return total(tensor)
+
+
+@tf.autograph.experimental.do_not_convert
+def rows_of_all_ranks(tensor: Any) -> Any:
+    step, tensor = current_step(), tf.convert_to_tensor(tensor)
+    if step is None or not step.is_on_all_ranks or ranks_in_step() == 1:
+        return tensor
+    if step.share is not None:  # A rank that has run out steps on spare rows.
+        tensor = tensor[: tf.shape(tensor)[0] * tf.cast(step.share > 0, tf.int32)]
+    if not tensor.dtype.is_floating:
+        return collective(hvd.allgather, tensor)
+    # As a sum of padded parts, since Horovod's allgather would average the gradients.
+    rows = collective(hvd.allgather, tf.shape(tensor)[:1])
+    around = [tf.reduce_sum(rows[: hvd.rank()]), tf.reduce_sum(rows[hvd.rank() + 1 :])]
+    wire = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+    padded = tf.pad(wire, [around, *[[0, 0]] * (tensor.shape.rank - 1)])
+    whole = tf.cast(_differentiable_sum(padded), tensor.dtype)
+    return tf.ensure_shape(whole, [None, *tensor.shape[1:]])
 
 
 def _global_moments(inputs: Any, axes: list[int], mask: Any) -> tuple[Any, Any]:
@@ -121,17 +141,6 @@ def _hook_loss(original: Callable[..., Any]) -> Callable[..., Any]:
         return value * tf.cast(tf.math.divide_no_nan(part, tf.cast(share, tf.float32)), value.dtype)
 
     return call
-
-
-def may_need_all_ranks(model: Any) -> bool:
-    """Whether a test step may hold a collective, for which a rank without rows is needed too."""
-    for layer in model._flatten_layers(include_self=True):
-        has_own_mask = not type(layer).compute_mask.__module__.startswith(("keras.", "tf_keras."))
-        makes_mask = getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
-        if has_own_mask or makes_mask or getattr(layer, "synchronized", False):
-            return True
-    losses = tf.nest.flatten(getattr(model, "loss", None))
-    return any(getattr(loss, "reduction", "") == "mean_with_sample_weight" for loss in losses)
 
 
 def _hook_mean(original: Callable[..., Any]) -> Callable[..., Any]:

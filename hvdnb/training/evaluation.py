@@ -10,7 +10,6 @@ import keras
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training import callback_rules, metrics, overrides, replicas
-from hvdnb.training.batch_statistics import may_need_all_ranks
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
@@ -19,7 +18,7 @@ from hvdnb.training.data.ownership import Request
 from hvdnb.training.lockstep import next_test_step
 from hvdnb.training.progress import Reporter
 from hvdnb.training.stepper import Stepper, any_batch
-from hvdnb.training.steps import cached, test_step, traced
+from hvdnb.training.steps import cached, may_need_all_ranks, test_step, traced
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
 

@@ -10,7 +10,15 @@ import horovod.tensorflow
 import horovod.tensorflow.keras
 import tensorflow as tf
 
-from hvdnb.training import batch_statistics, callbacks, keras_methods, optimizers, replicas, saving
+from hvdnb.training import (
+    batch_statistics,
+    callbacks,
+    keras_methods,
+    optimizers,
+    own_collectives,
+    replicas,
+    saving,
+)
 
 _CALLBACKS = (
     "BroadcastGlobalVariablesCallback",
@@ -93,6 +101,7 @@ def install() -> ModuleType:
     optimizers.install()
     batch_statistics.install()
     keras_methods.install()
+    own_collectives.install()
     saving.install()
     vars(hvd).update(_REPLACEMENTS, callbacks=horovod.keras.callbacks)
     hvd.allreduce = _also_on_numbers(hvd.allreduce)

@@ -11,6 +11,9 @@ import tensorflow as tf
 from hvdnb.errors import UsageError
 from hvdnb.training.tracing import collective, current_share, current_step, ranks_in_step
 
+# Fewer rows of data may hold the same range of ids on all ranks by chance.
+_FEWEST_POSITIONS = 4
+
 
 def variable_key(variable: Any) -> int:
     """The same for a Keras 3 variable and the TensorFlow variable that it wraps."""
@@ -192,7 +195,22 @@ class Reducer:
                 collective(hvd.allgather, tensor, process_set=self.process_set)
                 for tensor in (slices.values, slices.indices)
             )
+        values, indices = _with_positions_summed(values, indices, self._size)
         return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+
+def _with_positions_summed(values: Any, indices: Any, ranks: int) -> tuple[Any, Any]:
+    """A position embedding looks up one range for the whole batch, so one process has one slice
+    for each position. That matters, as Keras's optimizers square each slice by itself."""
+    total = tf.size(indices, indices.dtype)
+    length = total // ranks
+    places = tf.range(total) % tf.maximum(length, 1)
+    is_one_range = tf.reduce_all(indices - indices[:1] == places) & (total == length * ranks)
+    return tf.cond(
+        is_one_range & (length >= _FEWEST_POSITIONS),
+        lambda: (tf.math.unsorted_segment_sum(values, places, length), indices[:length]),
+        lambda: (values, indices),
+    )
 
 
 def _still_to_combine(gradient: Any, combined: Any) -> Any:

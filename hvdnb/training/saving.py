@@ -76,7 +76,8 @@ class _Record:
                 )
             elif os.getxattr(self._path, _LABEL).decode() != saves[-1]["content"]:
                 note(
-                    f"the ranks saved different models to {self._path}, from different hosts. {_REMEDY}"
+                    f"the ranks saved different models to {self._path}, from different hosts. "
+                    + _REMEDY
                 )
 
     @contextmanager

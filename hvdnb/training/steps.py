@@ -8,12 +8,13 @@ import keras
 import tensorflow as tf
 
 from hvdnb.engine.context import note
-from hvdnb.training.batch_statistics import may_need_all_ranks
 from hvdnb.training.data.arrays import batch_rows
 from hvdnb.training.direct_calls import DirectCalls
 from hvdnb.training.optimizers import IS_KERAS_2, apply_unreduced, reducer_of
 from hvdnb.training.reduction import Reducer
 from hvdnb.training.tracing import Step, within
+from hvdnb.training.verification import suspects
+from hvdnb.training.verification.report import Part
 
 StepFunction = Callable[..., Any]
 _SIZES_TRACED = 6
@@ -99,6 +100,19 @@ def _split_for_xla(
         return logs
 
     return split
+
+
+def may_need_all_ranks(model: Any) -> bool:
+    """Whether a test step may hold a collective, for which a rank without rows is needed too."""
+    for layer in model._flatten_layers(include_self=True):
+        has_own_mask = not type(layer).compute_mask.__module__.startswith(("keras.", "tf_keras."))
+        makes_mask = getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
+        if has_own_mask or makes_mask or getattr(layer, "synchronized", False):
+            return True
+    losses = tf.nest.flatten(getattr(model, "loss", None))
+    if any(getattr(loss, "reduction", "") == "mean_with_sample_weight" for loss in losses):
+        return True
+    return bool(suspects.everywhere(model, Part.EVALUATION))
 
 
 def test_step(model: Any, eager: bool = False) -> StepFunction:

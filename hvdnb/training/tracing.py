@@ -5,6 +5,7 @@ import functools
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ class Step:
     may_weigh_loss: bool = False
     is_weighted: bool = False
     collectives: int = 0
+    # Those of the user's code, by process set.
+    own_collectives: Counter[int] = field(default_factory=Counter)
     draws: int = 0
     model: Any = None
     # Whether every rank takes this step, so that a loss may ask them for its divisor.

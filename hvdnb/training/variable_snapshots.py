@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 
 class Snapshot:
@@ -32,7 +32,7 @@ class Snapshot:
 def unchanged_variables(more: Iterable[Any] = ()) -> Iterator[Snapshot]:
     """`more` are variables that traced functions may write, which goes unseen."""
     snapshot, thread = Snapshot(), threading.get_ident()
-    previous, outer = ResourceVariable.handle, vars(ResourceVariable).get("handle")
+    previous = BaseResourceVariable.handle  # Those made inside a trace have only this base.
 
     def handle(variable: Any) -> Any:
         # Every read and write asks for this first.
@@ -41,14 +41,11 @@ def unchanged_variables(more: Iterable[Any] = ()) -> Iterator[Snapshot]:
             snapshot.add(found, variable.dtype)
         return found
 
-    ResourceVariable.handle = property(handle)
+    BaseResourceVariable.handle = property(handle)
     try:
         for variable in more:
             getattr(variable, "handle", None)
         yield snapshot
     finally:
-        if outer is None:
-            del ResourceVariable.handle
-        else:
-            ResourceVariable.handle = outer
+        BaseResourceVariable.handle = previous
         snapshot.restore()

@@ -5,6 +5,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+import hvdnb
+
 
 class Gate(layers.Layer):
     def build(self, shape):
@@ -39,6 +41,15 @@ class RunningMean(layers.Layer):
         return x - self.mean
 
 
+class Positions(layers.Layer):
+    def build(self, shape):
+        self.table = layers.Embedding(shape[-1], 1)
+        self.table.build()
+
+    def call(self, x):
+        return x + self.table(ops.arange(x.shape[-1]))[:, 0]
+
+
 # Each takes and gives (rows, features).
 LAYERS = {
     "dense": lambda x: layers.Dense(5, "tanh")(x),
@@ -50,6 +61,7 @@ LAYERS = {
     "synchronised": lambda x: layers.BatchNormalization(synchronized=True, epsilon=0.1)(x),
     "residual": lambda x: x + layers.Dense(x.shape[-1], "tanh")(x),
     "own layer": lambda x: Gate()(x),
+    "positions": lambda x: Positions()(x),
     "lambda": lambda x: layers.Lambda(lambda t: tf.nn.softsign(t))(x),
     "ops": lambda x: x - ops.mean(x, axis=-1, keepdims=True),
     "mean penalty": lambda x: Penalty(tf.reduce_mean)(x),
@@ -76,6 +88,10 @@ def root_of_the_mean(y, predicted):
 
 def pairwise(y, predicted):
     return per_batch(tf.matmul(y, y, transpose_b=True), tf.matmul(predicted, y, transpose_b=True))
+
+
+def pairwise_of_all(y, predicted):
+    return pairwise(hvdnb.global_batch(y), hvdnb.global_batch(predicted))
 
 
 def own_masking(y, predicted):

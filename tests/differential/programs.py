@@ -24,6 +24,7 @@ LOSSES = {
         "weighted mean": lambda: keras.losses.Huber(reduction="mean_with_sample_weight"),
         "own": lambda: parts.per_row,
         "own mean": lambda: parts.per_batch,
+        "global batch": lambda: parts.pairwise_of_all,
     },
     "classes": {
         "entropy": SPARSE,
@@ -107,7 +108,7 @@ def draw(seed):
         metrics="none" if step == "untracked" else metrics,
         # Keras cannot weigh the rows of a loss that is one number already.
         weights="none"
-        if loss in ("own mean", "root", "pairwise", "dice", "own masking")
+        if loss in ("own mean", "global batch", "root", "pairwise", "dice", "own masking")
         else weights,
         step=step,
         optimizer=optimizer,
@@ -142,7 +143,11 @@ def make_data(program):
     }[program.targets]
     if program.weights != "rows":
         return x, y
-    return x, y, generator.uniform(0.2, 2, rows).astype("float32")
+    return (
+        x,
+        y,
+        generator.uniform(0.2, 2, y.shape if program.targets == "tags" else rows).astype("float32"),
+    )
 
 
 def _encode(kind):

@@ -91,16 +91,17 @@ def test_negatives_from_the_batch_are_warned_of_and_the_remedy_is_exact(cluster,
     expected = in_one_process(program)
     found = cluster.run("results(*fitted(2, None))")
     said = capsys.readouterr().err
-    assert "one process" in said and "hvd.allgather" in said
+    assert "one process" in said and "hvdnb.global_batch" in said
     assert not np.allclose(found[0][0][0], expected[0][0], atol=1e-3)
 
     cluster.run(f"""
 def gathered(labels, embedded):
-    return in_batch_negatives(labels, hvd.allgather(embedded))
+    return in_batch_negatives(hvdnb.global_batch(labels), hvdnb.global_batch(embedded))
 fitted(1, {str(tmp_path)!r}, loss=gathered);
 """)
     found = cluster.run(
         f"model, history = fitted(2, {str(tmp_path)!r}, loss=gathered); results(model, history)"
     )
     assert_replicas(found, expected)
+    assert "verif" not in capsys.readouterr().err
     assert_pulled_model_predicts(cluster, program, found[0][-1])

@@ -166,10 +166,10 @@ def test_after_nan_a_new_rate_is_used(cluster, tmp_path, capsys):
 def test_overflows_of_the_loss_scale_and_infinite_constants_are_no_nan(cluster, tmp_path, capsys):
     def fit():
         half = layers.Dense(6, dtype="mixed_float16")
-        model = classifier(half, wrap=lambda o: keras.optimizers.LossScaleOptimizer(o, 2.0**22))
         half.add_weight(
             shape=(2,), initializer=keras.initializers.Constant(-np.inf), trainable=False
         )
+        model = classifier(half, wrap=lambda o: keras.optimizers.LossScaleOptimizer(o, 2.0**22))
         fit_spoiled(tmp_path, model=model, checkpoint_every="4 steps")
         return float(model.optimizer.dynamic_scale)
 

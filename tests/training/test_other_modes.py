@@ -116,7 +116,7 @@ def fit_two(epochs, skip=False, **options):
 """)
     saved = f"checkpoint={str(tmp_path)!r}"
     legacy.run(f"fit_two(1, {saved})")
-    with pytest.raises(CellError, match="wired otherwise"):
+    with pytest.raises(CellError, match="skip was False and is now True"):
         legacy.run(f"fit_two(2, skip=True, {saved})")
     assert_replicas(legacy.run(f"fit_two(2, {saved})"), legacy.run("fit_two(2)")[0], 0)
     assert "Resuming" in capsys.readouterr().out

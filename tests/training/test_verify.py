@@ -88,6 +88,18 @@ model.get_weights(), [v.numpy() for v in model.optimizer.variables], history, dr
     assert_close(result("assert hvdnb.verify(model, *data).ok", False), unverified, 0)
 
 
+def test_verifying_leaves_the_slots_that_a_trace_has_made(run):
+    def result(verify):
+        return run(f"""
+model = noisy()
+hvdnb.fit(model, x, y, batch_size=4, verify=False)
+hvdnb.fit(model, x, y, batch_size=4, verify={verify})
+model.get_weights(), [v.numpy() for v in model.optimizer.variables]
+""")
+
+    assert_close(result(True), result(False), 0)
+
+
 def test_it_runs_once_for_a_compiled_model_unless_told(run, capsys):
     def warns(source):
         run(f"{source};")
@@ -103,6 +115,7 @@ def test_it_runs_once_for_a_compiled_model_unless_told(run, capsys):
 
 def test_a_model_that_cannot_be_verified_still_trains(cluster, run, capsys):
     found = run("""
+if r == 0: centred()  # From here on, Keras numbers the layers otherwise on this rank.
 model = recipes.classifier(Own(lambda t: t - hvd.allreduce(tf.reduce_mean(t, 0))))
 hvdnb.fit(model, x, y, batch_size=4).epoch
 """)

@@ -74,8 +74,21 @@ def _write_model(draft: Path, model: Any) -> None:
         if _system_error(error):
             raise
         note(f"{model.name!r} has no usable get_config, so checkpoints hold its weights alone.")
-        (draft / MODEL_FILE).unlink(missing_ok=True)
-        model.save_weights(str(draft / _WEIGHTS_FILE))
+        _write_weights(draft, model)
+
+
+def _write_weights(draft: Path, model: Any) -> None:
+    """Through Keras's archive: `save_weights` lets HDF5 write, which crashes on a full disk."""
+    getters = ("get_config", "get_build_config", "get_compile_config")
+    vars(model).update(dict.fromkeys(getters, dict))
+    try:
+        model.save(str(draft / MODEL_FILE))
+    finally:
+        for name in getters:
+            del vars(model)[name]
+    with zipfile.ZipFile(draft / MODEL_FILE) as archive:
+        archive.extract(_WEIGHTS_FILE, draft)
+    (draft / MODEL_FILE).unlink()
 
 
 def _write_state(draft: Path, state: dict[str, Any]) -> None:

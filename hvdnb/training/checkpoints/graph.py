@@ -27,7 +27,7 @@ def describe_graph(model: Any) -> list[dict[str, Any]]:
         return numbers[id(part)]
 
     for part in parts:
-        entry = {"class_name": type(part).__name__}
+        entry: dict[str, Any] = {"class_name": type(part).__name__}
         if isinstance(part, keras.Sequential):
             entry |= {"layers": [number(layer) for layer in part.layers], **_declared_input(part)}
         elif getattr(part, "_nodes_by_depth", None):

@@ -28,7 +28,8 @@ class FitState:
 def from_saved(saved: dict[str, Any]) -> FitState:
     """Passes over the fields that a later hvdnb has added."""
     known = {each.name: saved[each.name] for each in fields(FitState) if each.name in saved}
-    return FitState(**known | {"position": Position(**saved["position"])})
+    known["position"] = Position(**saved["position"])
+    return FitState(**known)
 
 
 def place_of(state: FitState) -> str:

@@ -138,7 +138,8 @@ def content_digest(batch: Batch) -> int:
             samples.append(array_digest(np.asarray(leaf[_spread(len(leaf))])))
         else:
             columns = np.unravel_index(_spread(leaf[:1].size), (1, *leaf.shape[1:]))[1:]
-            in_memory.append(leaf[(slice(None), *columns)])
+            index: tuple[Any, ...] = (slice(None), *columns)
+            in_memory.append(leaf[index])
     rows = RowHashes.of(tuple(in_memory)).rows if in_memory else np.zeros(0, np.uint64)
     return digest(unordered_digest(rows), samples)
 

@@ -52,7 +52,7 @@ def _cause(model: Any, result: Result, mixes_rows: bool) -> tuple[str, str]:
             f"divides by a count of its own{_naming(losses + own_steps + layers)}. Each rank "
             "computes it on its own batch.",
             "Return one loss for each row, and leave masking to mask_zero or sample weights. If it "
-            f"needs the whole batch, collect that with hvd.allgather, or {_ONE_WORKER}.",
+            "needs the whole batch, pass its inputs through hvdnb.global_batch.",
         )
     if GRADIENTS in differing or WEIGHTS in differing:
         return (

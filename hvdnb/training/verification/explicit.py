@@ -7,7 +7,7 @@ import keras
 
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import overrides, replicas
+from hvdnb.training import exchange, overrides, replicas
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request
 from hvdnb.training.stepper import any_batch
@@ -58,7 +58,7 @@ def verify(
             results.append(_verify_part(model, part, given, parse, request))
         else:
             results.append(Result(part, obstacle="the model is not compiled"))
-    return Report(model.name, worker().size, results, _set_aside(model))
+    return Report(exchange.broadcast(model.name), worker().size, results, _set_aside(model))
 
 
 def _verify_part(

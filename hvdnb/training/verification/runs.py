@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.training import exchange, metrics, replicas, steps
-from hvdnb.training.batch_statistics import may_need_all_ranks
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.reduction import variable_key
@@ -85,7 +84,7 @@ class Runner:
         model = self.model
         if part == Part.EVALUATION:
             step = steps.test_step(model, eager=True)
-            return Stepper(model, step, spare, may_need_all_ranks(model))
+            return Stepper(model, step, spare, steps.may_need_all_ranks(model))
         stepper = Stepper(model, steps.distributed_step(model, True, eager=True), spare)
         stepper.class_weight = self.class_weight
         return stepper

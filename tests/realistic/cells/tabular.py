@@ -15,7 +15,8 @@ def table():
         "town": random.choice(["Oslo", "Köln", "Lima"], 22),
         "plan": random.choice([10, 20, 50], 22),
     }
-    return pd.DataFrame(columns), pd.Series(random.random(22) < 0.3, dtype=int)
+    frame = pd.DataFrame(columns).astype({"town": object})  # Keras refuses pandas' own strings.
+    return frame, pd.Series(random.random(22) < 0.3, dtype=int)
 
 
 def data(batch):
