@@ -76,7 +76,10 @@ def main(count=500, first=0):
         for workers in sorted({program.workers for program in drawn}):
             with hvdnb.Cluster(workers=workers) as cluster:
                 for program in (each for each in drawn if each.workers == workers):
-                    verdict = judge(program, cluster, folder)
+                    try:
+                        verdict = judge(program, cluster.start(), folder)
+                    except Exception as error:  # Of plain Keras, or a worker's death.
+                        verdict = Verdict("BROKEN", repr(error))
                     counts[verdict.kind] += 1
                     print(f"seed {program.seed}: {verdict.kind}", flush=True)
                     if verdict.kind not in GOOD:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -166,10 +167,11 @@ def test_after_nan_a_new_rate_is_used(cluster, tmp_path, capsys):
 def test_overflows_of_the_loss_scale_and_infinite_constants_are_no_nan(cluster, tmp_path, capsys):
     def fit():
         half = layers.Dense(6, dtype="mixed_float16")
-        half.add_weight(
-            shape=(2,), initializer=keras.initializers.Constant(-np.inf), trainable=False
-        )
-        model = classifier(half, wrap=lambda o: keras.optimizers.LossScaleOptimizer(o, 2.0**22))
+        constant = layers.Identity()
+        infinite = keras.initializers.Constant(-np.inf)
+        constant.add_weight(shape=(2,), initializer=infinite, trainable=False)
+        wrap = partial(keras.optimizers.LossScaleOptimizer, initial_scale=2.0**22)
+        model = classifier(half, constant, wrap=wrap)
         fit_spoiled(tmp_path, model=model, checkpoint_every="4 steps")
         return float(model.optimizer.dynamic_scale)
 

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 from keras import layers
 
 FIT = {"class_weight": {0: 1.0, 1: 3.0}}
@@ -15,13 +16,14 @@ def table():
         "town": random.choice(["Oslo", "Köln", "Lima"], 22),
         "plan": random.choice([10, 20, 50], 22),
     }
-    frame = pd.DataFrame(columns).astype({"town": object})  # Keras refuses pandas' own strings.
-    return frame, pd.Series(random.random(22) < 0.3, dtype=int)
+    return pd.DataFrame(columns), pd.Series(random.random(22) < 0.3, dtype=int)
 
 
 def data(batch):
     frame, churned = table()
-    return {"x": {name: frame[[name]] for name in frame}, "y": churned, "batch_size": batch}
+    towns = tf.constant(frame[["town"]].to_numpy(object))  # Keras takes no frame of strings.
+    x = {"age": frame[["age"]], "plan": frame[["plan"]], "town": towns}
+    return {"x": x, "y": churned, "batch_size": batch}
 
 
 def build():
