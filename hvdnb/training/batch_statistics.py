@@ -109,14 +109,22 @@ def _marking(original: Callable[..., Any], mark: bool) -> Callable[..., Any]:
     return call
 
 
-def _divisor(loss: Any, y_pred: Any, sample_weight: Any) -> Any:
+def ignored_class(loss: Any) -> int | None:
+    return getattr(loss, "_fn_kwargs", {}).get("ignore_class")
+
+
+def _divisor(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
     """What the loss divides by, if that is not in proportion to the rows."""
     mask = getattr(y_pred, "_keras_mask", None)
+    if (ignored := ignored_class(loss)) is not None:
+        counted = tf.reshape(tf.cast(y_true, tf.int64) != ignored, tf.shape(y_pred)[:-1])
+        mask = counted if mask is None else counted & mask
     if loss.reduction == "mean_with_sample_weight" and sample_weight is not None:
         weights = tf.cast(sample_weight, tf.float32)
         if mask is None:
             return tf.reduce_sum(weights)
-        weights = weights[:, None] if weights.shape.rank < mask.shape.rank else weights
+        while weights.shape.rank < mask.shape.rank:
+            weights = weights[..., None]
         return tf.reduce_sum(weights * tf.cast(mask, tf.float32))
     return None if mask is None else tf.reduce_sum(tf.cast(mask, tf.float32))
 
@@ -131,14 +139,16 @@ def _hook_loss(original: Callable[..., Any]) -> Callable[..., Any]:
         # Ranks' losses are averaged by share. `part` is the weight that this one should get.
         if self.reduction in ("sum", "none", None):
             part = tf.constant(1.0)
-        elif (
-            step.is_on_all_ranks and (divisor := _divisor(self, y_pred, sample_weight)) is not None
-        ):
+        else:
+            divisor = _divisor(self, y_true, y_pred, sample_weight)
+            if divisor is None or not step.is_on_all_ranks:
+                return value
             divisor *= tf.cast(share > 0, tf.float32)
             part = tf.math.divide_no_nan(divisor, sum_over_ranks(divisor))
-        else:
-            return value
-        return value * tf.cast(tf.math.divide_no_nan(part, tf.cast(share, tf.float32)), value.dtype)
+        factor = tf.cast(tf.math.divide_no_nan(part, tf.cast(share, tf.float32)), value.dtype)
+        if self.reduction in ("none", None):  # A tape sums these values, and the logs average them.
+            return value + (factor - 1) * (value - tf.stop_gradient(value))
+        return value * factor
 
     return call
 

@@ -14,7 +14,8 @@ import keras
 from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import callback_rules, exchange, metrics, replicas, steps
-from hvdnb.training.checkpoints import Checkpoints, FitState
+from hvdnb.training.checkpoints import Checkpoints, FitState, callback_memory
+from hvdnb.training.checkpoints.optimizer_state import rate_of
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
@@ -66,6 +67,9 @@ class Loop:
 
     def run(self, resumes: bool) -> Any:
         model, plan, state = self._model, self._plan, self._state
+        if resumes:
+            callback_memory.keep_logs(self._callbacks)
+            plan.feed.skip_passes(state.position.number)
         self._prepare(resumes)
         self._hooks = keras.callbacks.CallbackList(
             self._callbacks,
@@ -93,7 +97,7 @@ class Loop:
             self._save()
             self._reporter.report(logs, done=True)
         elif resumes and self._checkpoints:
-            self._checkpoints.say_nothing_was_left()
+            self._checkpoints.say_nothing_was_left(state)
         replicas.record_fit(model, CHANGED_ON_ONE_RANK)
         return model.history
 
@@ -156,7 +160,7 @@ class Loop:
         model.reset_metrics()
         self._stepper.reset()
         self._reporter.begin_epoch(state.epoch + 1)
-        self._hooks.on_epoch_begin(state.epoch)
+        self._begin_epoch()
         self._run_steps()
         logs = self._stepper.combined_logs(state.metrics)
         replicas.average_statistics(model, self._stepper.rows > 0)
@@ -172,6 +176,14 @@ class Loop:
         if agreed.save and state.epoch < self._plan.epochs and not model.stop_training:
             self._save()
         return logs
+
+    def _begin_epoch(self) -> None:
+        """In the middle of a resumed epoch, a scheduler has set that epoch's rate already."""
+        rate = rate_of(self._model.optimizer) if self._state.step_in_epoch else None
+        before = rate.numpy() if rate is not None and hasattr(rate, "assign") else None
+        self._hooks.on_epoch_begin(self._state.epoch)
+        if rate is not None and before is not None:
+            rate.assign(before)
 
     def _run_steps(self) -> None:
         plan, state, reporter, stepper = self._plan, self._state, self._reporter, self._stepper

@@ -26,8 +26,15 @@ def read_state(model: Any) -> State:
 
 
 def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
-    values = {name: np.asarray(value) for name, value in logs.items()}
-    return {name: value if value.ndim else value.item() for name, value in values.items()}
+    """As in Keras, a metric whose result is a dict gives each of its entries."""
+    values = {}
+    for name, value in logs.items():
+        if isinstance(value, Mapping):
+            values |= plain(value)
+        else:
+            array = np.asarray(value)
+            values[name] = array if array.ndim else array.item()
+    return values
 
 
 def _write_state(model: Any, state: State) -> None:

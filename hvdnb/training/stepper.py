@@ -69,10 +69,12 @@ class Stepper:
     def _step_without_rows(self) -> None:
         """The collectives need this rank too. It steps on spare rows, which then leave no trace."""
         model = self._model
+        # These follow from all ranks' rows, or from the weights alone.
         synchronised = {
             id(weight)
             for layer in model._flatten_layers()
             if getattr(layer, "synchronized", False)
+            or isinstance(layer, keras.layers.SpectralNormalization)
             for weight in layer.weights
         }
         statistics = [w for w in model.non_trainable_weights if id(w) not in synchronised]

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from hvdnb.engine.context import note
+from hvdnb.training.batch_statistics import ignored_class
 from hvdnb.training.data.arrays import batch_rows
 from hvdnb.training.direct_calls import DirectCalls
 from hvdnb.training.optimizers import IS_KERAS_2, apply_unreduced, reducer_of
@@ -111,6 +112,8 @@ def may_need_all_ranks(model: Any) -> bool:
             return True
     losses = tf.nest.flatten(getattr(model, "loss", None))
     if any(getattr(loss, "reduction", "") == "mean_with_sample_weight" for loss in losses):
+        return True
+    if any(ignored_class(loss) is not None for loss in losses):
         return True
     return bool(suspects.everywhere(model, Part.EVALUATION))
 

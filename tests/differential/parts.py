@@ -59,6 +59,7 @@ LAYERS = {
     "frozen": lambda x: layers.Dense(5, "tanh", trainable=False)(x),
     "layer norm": lambda x: layers.LayerNormalization()(x),
     "synchronised": lambda x: layers.BatchNormalization(synchronized=True, epsilon=0.1)(x),
+    "spectral": lambda x: layers.SpectralNormalization(layers.Dense(5, "tanh"))(x),
     "residual": lambda x: x + layers.Dense(x.shape[-1], "tanh")(x),
     "own layer": lambda x: Gate()(x),
     "positions": lambda x: Positions()(x),
@@ -109,12 +110,17 @@ class Hits(keras.metrics.Metric):
         self.total.assign_add(tf.reduce_sum(predicted[..., 0]) / 10)
 
     def result(self):
-        return self.total
+        return tf.identity(self.total)  # Keras would log the variable's value after validation.
 
 
 class Largest(Hits):
     def update_state(self, y, predicted, sample_weight=None):
         self.total.assign(tf.maximum(self.total, 9 + tf.reduce_max(predicted)))
+
+
+class Named(Hits):
+    def result(self):
+        return {"once": tf.identity(self.total), "double": 2 * self.total}
 
 
 def spread(y, predicted):
@@ -129,6 +135,7 @@ METRICS = {
     "none": list,
     "own sum": lambda: [Hits()],
     "own mean": lambda: [first_output],
+    "own dict": lambda: [Named()],
 }
 METRICS_OF_A_BATCH = {"spread": lambda: [spread], "largest": lambda: [Largest()]}
 

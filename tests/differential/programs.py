@@ -28,6 +28,7 @@ LOSSES = {
     },
     "classes": {
         "entropy": SPARSE,
+        "ignoring": lambda: SPARSE(ignore_class=1),
         "by name": lambda: "sparse_categorical_crossentropy",
         "weighted mean": lambda: SPARSE(reduction="mean_with_sample_weight"),
     },
@@ -93,7 +94,9 @@ def draw(seed):
     own_metrics = pick(parts.METRICS, parts.METRICS_OF_A_BATCH)
     step = pick(["stock"] * 6 + list(parts.STEPS), parts.STEPS_OF_A_BATCH)
     kinds = ["arrays", "own arrays"] if inputs == "sparse" else WHOLE_KINDS + OWN_KINDS
-    metrics = "stock" if targets == "both" else pick(["stock", own_metrics])
+    # Keras cannot mask a metric that is one number already.
+    is_unmaskable = targets == "tags" and own_metrics in ("own mean", "spread")
+    metrics = "stock" if targets == "both" or is_unmaskable else pick(["stock", own_metrics])
     return Program(
         seed=seed,
         workers=pick([1, 2, 2, 2, 3, 3, 4]),

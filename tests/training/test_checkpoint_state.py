@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from recipes import assert_replicas, classifier, data
+from recipes import Batches, assert_replicas, classifier, data
 from released.make import FITS
 
 import hvdnb
@@ -100,6 +100,42 @@ def test_every_optimizer_and_counter_resumes_exactly(cluster, eager, tmp_path, c
     assert text.count("Resuming") == 2 and "differs" not in text
 
 
+def test_lora_goes_on_learning(cluster, tmp_path):
+    def fit(epochs, **options):
+        model = classifier()
+        model.layers[0].enable_lora(2)
+        hvdnb.fit(model, *data(16), 4, epochs, shuffle=False, **options)
+        return model.get_weights()
+
+    cluster.run(fit, 1, checkpoint=tmp_path)
+    assert_replicas(cluster.run(fit, 2, checkpoint=tmp_path), cluster.run(fit, 2)[0], 0)
+
+
+def test_in_mid_epoch_the_schedule_the_log_and_a_shuffling_dataset_go_on(cluster, tmp_path):
+    class Rolling(Batches):
+        def __getitem__(self, index):
+            return super().__getitem__((index + self.__dict__.get("turns", 0)) % len(self))
+
+        def on_epoch_end(self):
+            self.turns = self.__dict__.get("turns", 0) + 1
+
+    def fit(*callbacks, **options):
+        model = classifier()
+        callbacks += (keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),)
+        given = Rolling(*data(16), 2)
+        hvdnb.fit(model, given, epochs=3, shuffle=False, callbacks=callbacks, **options)
+        return model.get_weights()
+
+    def break_off():
+        options = {"checkpoint": tmp_path / "run", "checkpoint_every": "1 step"}
+        with pytest.raises(RuntimeError, match="broken off"):
+            fit(keras.callbacks.CSVLogger(tmp_path / "log"), failing_after(7), **options)
+        return fit(keras.callbacks.CSVLogger(tmp_path / "log"), **options)
+
+    assert_replicas(cluster.run(break_off), cluster.run(fit)[0], 0)
+    assert [line[0] for line in (tmp_path / "log").read_text().splitlines()] == list("e012")
+
+
 def test_an_optimizer_that_one_rank_has_built_is_sent_for_its_own_weights(cluster):
     def fit():
         model = ManyOptimizers(eager=True)
@@ -167,7 +203,7 @@ def test_after_nan_a_new_rate_is_used(cluster, tmp_path, capsys):
 def test_overflows_of_the_loss_scale_and_infinite_constants_are_no_nan(cluster, tmp_path, capsys):
     def fit():
         half = layers.Dense(6, dtype="mixed_float16")
-        constant = layers.Identity()
+        constant = layers.LayerNormalization()
         infinite = keras.initializers.Constant(-np.inf)
         constant.add_weight(shape=(2,), initializer=infinite, trainable=False)
         wrap = partial(keras.optimizers.LossScaleOptimizer, initial_scale=2.0**22)

@@ -34,6 +34,32 @@ before, hvdnb.fit(model, words, words, batch_size=1, validation_data=(words, wor
     assert_replicas(found, (before, history))
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "loss=keras.losses.SparseCategoricalCrossentropy(ignore_class=1)",
+        "loss=keras.losses.SparseCategoricalCrossentropy(reduction=None)",
+        "layers.SpectralNormalization(layers.Dense(4)), layers.BatchNormalization(synchronized=True)",
+        "metrics=[parts.Named()]",
+    ],
+)
+def test_unusual_losses_layers_and_metrics_with_a_rank_that_runs_out(run, arguments, capsys):
+    source = f"""
+import parts
+keras.utils.set_random_seed(0)
+model, options = recipes.classifier({arguments}), {{"shuffle": False, "epochs": 2, "verbose": 0}}
+options["validation_data"] = x[:11], y[:11]
+model.layers[0].kernel.regularizer = None  # Keras cannot add it to a loss for each row.
+"""
+    fit = "hvdnb.fit(model, x[:17], y[:17], 4, **options).history, model.get_weights()"
+    found, alone = run(source + fit), {}
+    exec("import keras" + PRELUDE + source, alone)
+    model, (x, y) = alone["model"], data(22)
+    history = model.fit(x[:17], y[:17], 8, **alone["options"]).history
+    assert_replicas(found, (history, model.get_weights()))
+    assert "hvdnb:" not in capsys.readouterr().err
+
+
 def test_a_model_that_overrides_fit_evaluate_and_predict(run, capsys):
     found = run("""
 model = recipes.preprocessing()

@@ -17,6 +17,7 @@ tf.random.set_seed(None); np.random.seed(None)
 x, ids = recipes.data(32)[0], np.arange(32)
 a, b = x[r::2].copy(), ids[r::2].copy()
 slices = Dataset.from_tensor_slices((x, ids))
+table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(np.arange(16), b), 0)
 def gathered(i):
     return tf.gather(a, i), tf.gather(b, i)
 def looked_up(i):
@@ -61,6 +62,8 @@ def assert_each_row_once(by_rank, rows=ROWS):
         "Dataset.from_tensor_slices((a, b)).map(noisy).batch(4)",
         "Dataset.from_tensor_slices((a, b)).shuffle(16).repeat().batch(4), steps_per_epoch=4",
         "Dataset.from_tensor_slices((a, b)).cache(str(folder / 'cache')).batch(4)",
+        "Dataset.from_tensor_slices((a, b)).shuffle(16).batch(4).prefetch(1)",
+        "Dataset.range(16).map(lambda i: (tf.gather(x, table[i]), table[i])).batch(4)",
         "slices.skip(16 * r).take(16).batch(4)",
         "Dataset.from_generator(lambda: zip(a, b), output_signature=slices.element_spec).batch(4)",
         "generated(a, b), epochs=1",
@@ -160,6 +163,11 @@ def test_data_overrides_the_rule(run, capsys):
     assert "rank 0's are used" in capsys.readouterr().err
     with pytest.raises(CellError, match='"sharded" if each holds'):
         run("seen(x, ids, data=(x, ids))")
+
+
+def test_the_same_inputs_with_other_weights_count_once(run, capsys):
+    assert_each_row_once(run("seen(x, ids, sample_weight=np.random.rand(32), batch_size=4)"))
+    assert "the same inputs, with other labels or weights" in capsys.readouterr().err
 
 
 def test_rows_that_cannot_tell_ask_for_data(run, capsys):

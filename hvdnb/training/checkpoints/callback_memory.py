@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
+
 # Where EarlyStopping, ReduceLROnPlateau and ModelCheckpoint keep it.
 _NAMES = ("wait", "best", "best_epoch", "cooldown_counter", "best_weights")
 
@@ -17,6 +19,13 @@ def read(callbacks: Sequence[Any]) -> dict[str, Any]:
 def restore(callbacks: Sequence[Any], saved: dict[str, Any]) -> None:
     for key, callback in _keyed(callbacks).items():
         vars(callback).update(saved.get(key, {}))
+
+
+def keep_logs(callbacks: Sequence[Any]) -> None:
+    """A resumed fit adds to the lines of the epochs before it."""
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.CSVLogger):
+            callback.append = True
 
 
 def _keyed(callbacks: Sequence[Any]) -> dict[str, Any]:

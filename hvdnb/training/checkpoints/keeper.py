@@ -10,6 +10,7 @@ from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange, replicas
 from hvdnb.training.checkpoints import (
+    adapters,
     callback_memory,
     files,
     health,
@@ -134,13 +135,14 @@ class Checkpoints:
         model, saved = self._model, self._saved
         lines: list[str] = []
         kept: dict[str, Any] = {}
-        if "run" in saved:
-            with optimizer_state.restoring(model, saved.pop("optimizers")) as afresh:
-                lines, kept = self._run.take_up(saved["run"], afresh, self._follows_nan)
+        with adapters.restoring(model, saved.pop("lora", [])):
+            if "run" in saved:
+                with optimizer_state.restoring(model, saved.pop("optimizers")) as afresh:
+                    lines, kept = self._run.take_up(saved["run"], afresh, self._follows_nan)
+                    files.load_weights(self._path, model)
+            else:
                 files.load_weights(self._path, model)
-        else:
-            files.load_weights(self._path, model)
-            afresh = optimizer_state.never_stepped(model)
+                afresh = optimizer_state.never_stepped(model)
         for variable, value in zip(replicas.seed_states(model), saved["seeds"], strict=False):
             variable.assign(value)
         lines += [
@@ -165,7 +167,7 @@ class Checkpoints:
             + "For a run of its own, choose another checkpoint folder."
         )
 
-    def say_nothing_was_left(self) -> None:
+    def say_nothing_was_left(self, state: FitState) -> None:
         """After a resumed fit that took no step."""
         if self._differs:
             print(
@@ -173,7 +175,11 @@ class Checkpoints:
                 "To train with these settings, choose another checkpoint folder or raise epochs."
             )
         else:
-            print("This fit is already complete. For a new one, choose another checkpoint folder.")
+            why = f": a callback stopped it after {place_of(state)}" if state.stopped_early else ""
+            print(
+                f"This fit is already complete{why}. "
+                "For a new one, choose another checkpoint folder."
+            )
 
     def restore_callbacks(self, callbacks: Sequence[Any]) -> None:
         """After `on_train_begin`, where they forget."""
@@ -204,6 +210,7 @@ class Checkpoints:
             "run": self._run.as_saved(),
             "optimizers": optimizer_state.read(self._model),
             "loose": loose,
+            "lora": adapters.read(self._model),
         }
         with files.explaining_failure(self._folder):
             if not self._folder.exists():

@@ -23,6 +23,8 @@ class Comparison:
     has_same_rows: bool
     # Whether one of the arrays, such as the labels, has the same values on all ranks.
     has_same_column: bool
+    # Whether that array tells the rows apart, as the inputs do.
+    has_same_inputs: bool
     # The size of all batches, if they have one.
     batch_size: int | None
     # Over all ranks: rows that another rank holds too, and rows that their own rank holds twice.
@@ -48,12 +50,16 @@ def compare(own: RowHashes) -> Comparison:
     counts, complete, ordered, with_repeats, distinct, columns, sizes = zip(*everyone, strict=True)
     has_same_rows = len(set(with_repeats if all(complete) else distinct)) == 1
     batch_sizes = set.union(*sizes)
+    has_same_column, has_same_inputs = bool(set.intersection(*columns)), False
+    if has_same_column and not has_same_rows:
+        has_same_inputs = bool(set.intersection(*exchange.gather(own.telling_digests())))
     return Comparison(
         list(counts),
         all(complete),
         len(set(ordered)) == 1,
         has_same_rows,
-        bool(set.intersection(*columns)),
+        has_same_column,
+        has_same_inputs,
         batch_sizes.pop() if len(batch_sizes) == 1 else None,
         *(() if has_same_rows else _count_shared(values, repeats)),
     )

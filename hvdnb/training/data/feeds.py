@@ -106,6 +106,9 @@ class Feed(ABC):
         """All of this rank's copy or part, in a pass that does not count as one."""
         return self._read(Position(), None, 0, 1)
 
+    def skip_passes(self, number: int) -> None:  # noqa: B027
+        """For a resumed fit, if the data changes itself from pass to pass."""
+
     def own_digest(self) -> int | None:
         """Equal for the same rows in any order. None if that cannot be told."""
         return None
@@ -315,12 +318,20 @@ class PyDatasetFeed(Feed):
             yield from deal(self._read(position, seed, 0, 1) if worker().rank == 0 else iter(()))
         else:
             yield from super().batches(position, seed)
-        self._has_begun, self._is_compared, self._kept = False, False, {}
-        self.dataset.on_epoch_end()
+        self._end()
 
     def first_batches(self, number: int) -> list[Batch]:
         """No epoch ends."""
         return list(islice(super().batches(Position(), None), number))
+
+    def skip_passes(self, number: int) -> None:
+        for _ in range(number):
+            self._begin()
+            self._end()
+
+    def _end(self) -> None:
+        self._has_begun, self._is_compared, self._kept = False, False, {}
+        self.dataset.on_epoch_end()
 
     def _begin(self) -> None:
         if not self._has_begun:

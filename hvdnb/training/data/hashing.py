@@ -158,6 +158,7 @@ class RowHashes:
         # Whether these are all of the rank's rows.
         self.is_complete = True
         self._tables: list[np.ndarray] = []
+        self._has_features: list[bool] = []
 
     @classmethod
     def of(cls, batch: Batch) -> "RowHashes":
@@ -170,6 +171,8 @@ class RowHashes:
             raise UsageError("The dataset gives single rows. End it with .batch(N).")
         count = arrays.batch_rows(batch)
         self.batch_sizes.append(count)
+        if not self._has_features:
+            self._has_features = list(map(_has_features, arrays.leaves_of(batch)))
         columns = [_hash_column(leaf, count) for leaf in arrays.leaves_of(batch)]
         self._tables.append(np.stack(columns, axis=1))
 
@@ -195,6 +198,19 @@ class RowHashes:
             for number, column in enumerate(self._table.T)
             if len(column) and (column != column[0]).any()
         }
+
+    def telling_digests(self) -> set[tuple[int, int]]:
+        """Of the arrays that tell rows apart. Labels, or ids that count from 0, do not."""
+        return {
+            (number, value)
+            for number, value in self.column_digests()
+            if self._has_features[number]
+            and len(np.unique(self._table[:, number])) >= max(8, 0.9 * len(self._table))
+        }
+
+
+def _has_features(array: Any) -> bool:
+    return any(size != 1 for size in array.shape[1:])
 
 
 def _hash_column(array: Any, count: int) -> np.ndarray:

@@ -176,6 +176,13 @@ def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
     if is_sharded and all(exchange.gather(pipelines.is_sharded_in_one_order(dataset))):
         return Sharing.OWN_PARTS
 
+    plain_arrays = pipelines.plain_arrays(dataset)
+    if all(exchange.gather(plain_arrays is not None)):
+        hashes = RowHashes.of(plain_arrays or ())
+        if not (found := compare(hashes)).has_same_rows:
+            feed.hashes = hashes
+            return _rule(found, request, _Source())
+
     is_on_purpose = all(digest.shards for digest in digests)
     facts = pipelines.draws_at_random(dataset), pipelines.is_generated(dataset)
     is_random, is_generated = map(any, zip(*exchange.gather(facts), strict=True))
@@ -295,6 +302,8 @@ def _rule(found: Comparison, request: Request, source: _Source) -> Sharing:
         return Sharing.FROM_RANK_0
     if not found.is_complete:
         return _rule_on_a_beginning(found, request, source)
+    if found.has_same_inputs and not source.is_sharded_on_purpose:
+        return _assume_same("the ranks hold the same inputs, with other labels or weights")
     has_same_labels = source.may_vary and found.has_same_column
     may_be_augmented = has_same_labels or (source.varies and source.looks_alike)
     if has_equal_counts and may_be_augmented and not source.is_sharded_on_purpose:

@@ -35,6 +35,7 @@ _OF_NO_ACCOUNT = re.compile("_variant_tensor_attr|_seed2?|_name|_index|_self_.*|
 # What these give is not in the graph.
 _HIDING = re.compile("PyFunc|GeneratorDataset|Horovod|Timestamp")
 _READING_FILES = re.compile("File|Record|TextLine|CSV|Csv|LoadDataset|Snapshot")
+_TABLE_TYPES = (tf.string, tf.int64, tf.int32, tf.float32)
 _UNSTABLE_ATTRIBUTES = ("seed", "seed2", "metadata", "shared_name", "token", "config_proto")
 
 
@@ -142,8 +143,14 @@ class _Reader:
     def _resource(self, handle: Any, variable: Any) -> int:
         if variable is not None:
             return 0 if "seed_generator" in variable.name else self._tensor(variable.read_value())
-        for key_type, value_type in product([tf.string, tf.int64], repeat=2):
+        for key_type, value_type in product(_TABLE_TYPES[:3], _TABLE_TYPES):
             try:
+                # A lookup raises for the wrong types, where an export would abort the process.
+                tf.raw_ops.LookupTableFindV2(
+                    table_handle=handle,
+                    keys=tf.zeros([0], key_type),
+                    default_value=tf.zeros([], value_type),
+                )
                 keys, values = tf.raw_ops.LookupTableExportV2(
                     table_handle=handle, Tkeys=key_type, Tvalues=value_type
                 )

@@ -14,6 +14,7 @@ _DRAWING = re.compile("Random|Multinomial|TruncatedNormal")
 # The functions of these decide which elements there are; a map only changes them.
 _SELECTING = re.compile("Filter|FlatMap|Interleave|TakeWhile")
 _ONE_FOR_ONE = re.compile("_?(Prefetch|Options|Cache|Shuffle|Map|ParallelMap)Dataset")
+_ONLY_ORDERING = re.compile("_?(Prefetch|Options|Cache|Shuffle)Dataset")
 _BATCHING = re.compile("_(Parallel|Padded)?BatchDataset")
 # A function's graph holds the arrays that it uses, so reading it can take a while.
 _known_operations: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
@@ -113,6 +114,20 @@ def source_of(dataset: Any) -> Any:
     ):
         dataset = dataset._input_dataset
     return dataset
+
+
+def plain_arrays(dataset: Any) -> tuple[Any, ...] | None:
+    """The arrays of a pipeline that only shuffles and batches them, and so has just their rows."""
+    *stages, source = nodes(dataset)
+    batchings = [stage for stage in stages if kind(stage) == "_BatchDataset"]
+    if kind(source) != "_TensorSliceDataset" or len(batchings) != 1 or has_file_cache(dataset):
+        return None
+    is_plain = (
+        all(_ONLY_ORDERING.fullmatch(kind(stage)) for stage in stages if stage is not batchings[0])
+        and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(source.element_spec))
+        and not batchings[0]._drop_remainder
+    )
+    return tuple(source._tensors) if is_plain else None
 
 
 def _last_batching(dataset: Any) -> Any:
