@@ -1,10 +1,11 @@
 """Compares a model's outputs on both sides when it is no plain copy, and words the refusals."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
 from hvdnb.errors import UsageError
-from hvdnb.serialization.keras_objects import is_a, is_keras_2
+from hvdnb.serialization.keras_objects import is_a, is_keras_2, library_of
 
 # Of the largest output. A GPU on one side rounds otherwise than a CPU on the other.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 5e-3, 5e-2
@@ -26,6 +27,23 @@ def refusal(name: str, value: Any, cause: str) -> str:
         f"{name} ({type(value).__name__}) cannot be sent: {cause}. "
         f"Keep that out of the model and its code, or {other_ways(name, value)}"
     )
+
+
+def keras_settings(value: Any) -> dict[str, Any]:
+    """Those of the process, which a model's code may read at each call."""
+    backend = import_module(library_of(value)).backend
+    return {name: getattr(backend, name)() for name in ("epsilon", "floatx", "image_data_format")}
+
+
+def compare_settings(name: str, value: Any, senders: dict[str, Any]) -> None:
+    for setting, own in keras_settings(value).items():
+        if own != senders[setting]:
+            print(
+                f"hvdnb: Keras's {setting} is {own!r} here, and {senders[setting]!r} where {name} "
+                "comes from. Code that reads it gives other results; "
+                f"keras.backend.set_{setting}({senders[setting]!r}) settles that.",
+                file=sys.stderr,
+            )
 
 
 def sample(model: Any) -> tuple[Any, list[Any], float] | None:

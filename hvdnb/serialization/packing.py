@@ -146,6 +146,8 @@ class _Pickler(cloudpickle.Pickler):
                     self.dump((None, _Call(*waiting)))
         with self._refusing(*found[0]):
             self.dump((None, _Call(*way.conclusion())))
+        settings = model_checks.keras_settings(found[0][1])
+        self.dump((None, _Call(model_checks.compare_settings, *found[0], settings)))
         if isinstance(way, Files) or self._leaves_code_behind:
             for name, value in found:
                 if sample := model_checks.sample(value):

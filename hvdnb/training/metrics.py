@@ -27,7 +27,7 @@ def read_state(model: Any) -> State:
 
 def plain(logs: Mapping[str, Any]) -> dict[str, Any]:
     """As in Keras, a metric whose result is a dict gives each of its entries."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in logs.items():
         if isinstance(value, Mapping):
             values |= plain(value)

@@ -10,11 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
+from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import callback_rules, exchange, overrides, replicas
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
+from hvdnb.training.data.feeds import ArrayFeed
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request, Use
 from hvdnb.training.evaluation import one_pass
@@ -113,6 +114,11 @@ def _predict(
         if output is None:
             result = _collect(list(outputs), feed.whole)
         else:
+            if not (feed.whole or isinstance(feed, ArrayFeed)):
+                note(
+                    "the file has rank 0's rows, then rank 1's and so on, which is not the order "
+                    "before a dataset's shard. For that order, pass the whole dataset."
+                )
             result = write_predictions(outputs, output, feed.whole)
     reporter.describe_data(sum(exchange.gather(reporter.samples)), feed.sharing.value)
     reporter.report(done=True)

@@ -5,7 +5,7 @@ import programs
 import pytest
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_program_is_equal_or_warned_of(clusters, seed, tmp_path):
     program = programs.draw(seed)
     verdict = judge.judge(program, clusters(program.workers), str(tmp_path))

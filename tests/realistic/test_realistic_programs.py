@@ -62,13 +62,13 @@ def compare_with_one_process(cluster, name, folder, capsys):
         "transformer",
         long("seq2seq"),
         long("language_model"),
-        "recommender",
-        "siamese",
+        long("recommender"),
+        long("siamese"),
         "triplets",
         "gan",
-        "wgan",
-        "vae",
-        "distillation",
+        long("wgan"),
+        long("vae"),
+        long("distillation"),
         long("time_series"),
         "tabular",
     ],
@@ -77,7 +77,7 @@ def test_trained_resumed_evaluated_predicted_and_pulled(cluster, name, tmp_path,
     compare_with_one_process(cluster, name, tmp_path, capsys)
 
 
-@pytest.mark.parametrize("name", ["gan", "vae"])
+@pytest.mark.parametrize("name", ["gan", long("vae")])
 def test_with_noise_of_its_own_a_resumed_run_equals_a_whole_one(cluster, name, tmp_path, capsys):
     load(cluster, name)
     whole = cluster.run("results(*fitted(2, None, draws=True))")

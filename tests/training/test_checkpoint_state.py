@@ -100,6 +100,16 @@ def test_every_optimizer_and_counter_resumes_exactly(cluster, eager, tmp_path, c
     assert text.count("Resuming") == 2 and "differs" not in text
 
 
+def test_another_map_is_named(cluster, tmp_path, capsys):
+    def fit(factor):
+        rows = tf.data.Dataset.from_tensor_slices(data(8)).map(lambda x, y: (x * factor, y))
+        hvdnb.fit(classifier(), rows.batch(4), checkpoint=tmp_path)
+
+    for factor, differs in ((2.0, False), (2.0, False), (3.0, True)):
+        cluster.run(fit, factor)
+        assert ("the functions in the data" in said(capsys)) == differs
+
+
 def test_lora_goes_on_learning(cluster, tmp_path):
     def fit(epochs, **options):
         model = classifier()

@@ -165,6 +165,34 @@ def test_data_overrides_the_rule(run, capsys):
         run("seen(x, ids, data=(x, ids))")
 
 
+@pytest.mark.parametrize(
+    ("rows", "are_copies"),
+    [
+        ("scaled(train_test_split(many, random_state=r)[0])", True),
+        ("np.roll(many, r, 0) + 1e-6 * r", True),
+        ("many + np.random.default_rng(r).normal(0, 0.05, many.shape)", True),
+        ("scaled(many[r::2])", False),
+        ("np.cumsum(abs(many), 0)[r::2].copy()", False),
+    ],
+)
+def test_near_copies_are_warned_of(run, rows, are_copies, capsys):
+    run(f"""
+many, scaled = recipes.data(200)[0], lambda rows: (rows - rows.mean(0)) / rows.std(0)
+hvdnb.steps({rows});
+""")
+    assert ("near copy" in capsys.readouterr().err) == are_copies
+
+
+@pytest.mark.parametrize("seed", ["r", "None"])
+def test_predictions_follow_a_ranks_own_fixed_shuffle(run, seed):
+    found = run(f"""
+model, given = recipes.classifier(), slices.shuffle(32, {seed}, False).batch(4)
+hvdnb.predict(model, given), np.concatenate([model(rows) for rows, _ in given])
+""")
+    for predicted, expected in found:
+        assert_close(predicted, expected)
+
+
 def test_the_same_inputs_with_other_weights_count_once(run, capsys):
     assert_each_row_once(run("seen(x, ids, sample_weight=np.random.rand(32), batch_size=4)"))
     assert "the same inputs, with other labels or weights" in capsys.readouterr().err

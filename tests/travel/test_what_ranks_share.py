@@ -107,3 +107,12 @@ def test_an_exported_script_under_another_launcher_shares_the_same(tmp_path):
     command = ["mpiexec", "--oversubscribe", "-n", "2", sys.executable, export(notebook, "script")]
     status, log = finished(command, tmp_path, PYTHONHASHSEED="random")
     assert status == 0 and "checked on both sides" in log and "their sets" not in log, log
+
+
+def test_another_setting_of_keras_is_named_when_a_model_arrives(cluster, capsys):
+    cluster.run("keras.config.set_epsilon(0.5); layer = keras.layers.Dense(1)")
+    try:
+        cluster.pull("layer")
+    finally:
+        cluster.run("keras.config.set_epsilon(1e-7)")
+    assert "epsilon is 1e-07 here, and 0.5 where layer comes from" in capsys.readouterr().err

@@ -10,7 +10,8 @@ from hvdnb.training import exchange
 from hvdnb.training.attributes import is_users
 from hvdnb.training.checkpoints import code_digests, optimizer_state
 from hvdnb.training.checkpoints.descriptions import config_of, describe, differences
-from hvdnb.training.data.feeds import ArrayFeed, Feed, RecordFeed
+from hvdnb.training.data import pipeline_digest
+from hvdnb.training.data.feeds import ArrayFeed, DatasetFeed, Feed, RecordFeed
 from hvdnb.training.optimizers import optimizers_by_path, reducer_of
 
 # They play no part in a step.
@@ -83,6 +84,11 @@ def _data(name: str, feed: Feed) -> dict[str, Any]:
     if None not in digests:
         # Each kind of input has its own kind of checksum.
         known[f"{checksum}{_ONLY_WITH}{type(feed).__name__}"] = f"{sum(digests) % 2**32:08x}"
+    if isinstance(feed, DatasetFeed) and worker().rank == 0:
+        functions = pipeline_digest.functions_digest(feed.dataset)
+        if functions is not None:
+            key = _on_these_workers(f"the checksum of the functions in {name}")
+            known[key] = f"{functions % 2**32:08x}"
     return known
 
 

@@ -28,6 +28,7 @@ from hvdnb.training.data.feeds import (
     Sharing,
 )
 from hvdnb.training.data.hashing import RowHashes
+from hvdnb.training.data.near_copies import hold_near_copies
 from hvdnb.training.data.read_ahead import hash_batches
 
 # Of a stream that is not read to its end, no fewer and no more batches are compared.
@@ -144,6 +145,17 @@ def _of_arrays(feed: ArrayFeed, request: Request) -> Sharing:
     if request.stated:
         note('the ranks hold different rows. As data="same" asks, rank 0\'s are used.')
         return Sharing.FROM_RANK_0
+    may_be_copies = request.use == Use.COUNTING and not (
+        _parts_overlap(found) or found.has_same_inputs
+    )
+    if may_be_copies and len(set(found.counts)) == 1 and hold_near_copies(feed.data):
+        note(
+            "most rows have a near copy on another rank, as after an unseeded split or shuffle "
+            "that is then scaled, or after added noise. They are taken as separate parts, so each "
+            "counts once for every rank, and validation rows may leak into training. Seed what "
+            f"makes them (`%hvd start --seed 0`), or push them from the notebook. {_SETTLE_IT}"
+        )
+        return Sharing.OWN_PARTS
     return _rule(found, request, _Source())
 
 
@@ -166,6 +178,8 @@ def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
     has_fixed_order, has_file_cache = zip(*exchange.gather(facts), strict=True)
     may_take_turns = all(has_fixed_order) and not any(has_file_cache)
     if is_proven and has_same_shards:
+        if request.use == Use.OWN_ORDER and not request.stated and _has_own_order(dataset):
+            return Sharing.OWN_PARTS
         return Sharing.IN_TURN if may_take_turns else Sharing.FROM_RANK_0
     if request.stated:
         return Sharing.FROM_RANK_0
@@ -207,6 +221,12 @@ def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
     looks_alike = has_one_content and not is_on_purpose
     may_vary = varies or (is_generated and not found.is_complete)
     return _rule(found, request, _Source(may_vary, varies, looks_alike, is_on_purpose))
+
+
+def _has_own_order(dataset: object) -> bool:
+    """Whether a rank's shuffles give it an order of its own, which it can read again."""
+    has_one_seed = _is_alike(tuple(pipelines.shuffle_seeds(dataset)))
+    return any(exchange.gather(pipelines.is_shuffled_once_unseeded(dataset))) or not has_one_seed
 
 
 def _compare_sources(
@@ -361,7 +381,8 @@ def _note_parts(found: Comparison) -> None:
     overlap = f"{_describe_overlap(found)}, and count once for each. " if found.shared else ""
     note(
         f"the ranks hold different data, so each is taken to hold its own part. {overlap}"
-        "If it should be the same everywhere, seed what makes it or push it from the notebook. "
+        "If it should be the same everywhere, rows now count more than once: seed what makes it, "
+        "or push it from the notebook. "
         'data="sharded" confirms the parts.'
     )
 

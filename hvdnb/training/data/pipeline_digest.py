@@ -83,6 +83,14 @@ def sources_digest(dataset: Any) -> int | None:
     return digest(total) if total else None
 
 
+def functions_digest(dataset: Any) -> int | None:
+    """Of what its maps and filters do. None if some of that cannot be seen."""
+    reader = _Reader()
+    graphs = [graph for node in pipelines.nodes(dataset) for graph in pipelines.graphs_of(node)]
+    marks = list(map(reader.function, graphs))
+    return digest(marks) if reader.is_complete else None
+
+
 def _source_tensors(dataset: Any) -> list[Any]:
     slices = (n for n in pipelines.nodes(dataset) if pipelines.kind(n) == "_TensorSliceDataset")
     return [tensor for node in slices for tensor in node._tensors if tensor.dtype != tf.variant]
@@ -111,7 +119,7 @@ class _Reader:
             for name, value in vars(node).items()
             if not _OF_NO_ACCOUNT.fullmatch(name)
         ]
-        return digest(kind, values, list(map(self._function, pipelines.graphs_of(node))))
+        return digest(kind, values, list(map(self.function, pipelines.graphs_of(node))))
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, list | tuple | dict):
@@ -128,7 +136,7 @@ class _Reader:
             self.texts += np.atleast_1d(np.asarray(tensor, object)).ravel().tolist()
         return array_digest(tensor)
 
-    def _function(self, graph: Any) -> int:
+    def function(self, graph: Any) -> int:
         definition = graph.as_graph_def()
         library = {function.signature.name: function for function in definition.library.function}
         variables = {id(variable.handle): variable for variable in graph.variables}

@@ -92,6 +92,11 @@ def shuffle_seeds(dataset: Any) -> list[tuple[int, int]]:
     return [(int(getattr(node, "_seed", 0)), int(getattr(node, "_seed2", 0))) for node in shuffles]
 
 
+def is_shuffled_once_unseeded(dataset: Any) -> bool:
+    once = (node for node in nodes(dataset) if vars(node).get("_reshuffle_each_iteration") is False)
+    return any(shuffle_seeds(node)[0] == (0, 0) for node in once)
+
+
 def seeds_before_sharding(dataset: Any) -> list[tuple[int, int]]:
     splits = [node for node in shards(dataset) if tf.get_static_value(node._num_shards) != 1]
     return [seed for node in splits for seed in shuffle_seeds(node)]

@@ -34,7 +34,8 @@ def _cause(model: Any, result: Result, mixes_rows: bool) -> tuple[str, str]:
     if mixes_rows:
         return (
             "A row's output depends on the other rows of its batch, or on earlier batches"
-            f"{_naming(layers or own_steps)}, and each rank sees only its own.",
+            f"{_naming(layers or own_steps)}, and each rank sees only its own. Or that code "
+            "reads a variable that differs between the ranks.",
             "Compute each row by itself, use BatchNormalization(synchronized=True) for a batch's "
             f"statistics, or {_ONE_WORKER}.",
         )

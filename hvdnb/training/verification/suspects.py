@@ -41,7 +41,8 @@ def in_forward_pass(model: Any) -> list[str]:
             found.append(f"axis 0 in the layer {layer.name!r}")
         for name in ("activation", "recurrent_activation", "activity_regularizer"):
             value = getattr(layer, name, None)
-            if callable(value) and not _is_library_code(value):
+            relates_rows = isinstance(value, keras.regularizers.OrthogonalRegularizer)
+            if relates_rows or (callable(value) and not _is_library_code(value)):
                 found.append(f"the {name.replace('_', ' ')} of {layer.name!r}")
         for operation in getattr(layer, "operations", ()):
             if not isinstance(operation, keras.layers.Layer) and _may_mix_rows(operation):
