@@ -25,4 +25,5 @@ def test_pretrained_tasks_equal_one_process(tmp_path):
     subprocess.run([*install, "--no-deps", *PACKAGES], check=True)
     subprocess.run([*install, *THEIR_NEEDS], check=True)
     tests = [sys.executable, "-m", "pytest", Path(__file__).with_name("with_keras_hub.py")]
-    assert subprocess.run(tests, env=os.environ | {"PYTHONPATH": str(tmp_path)}).returncode == 0
+    status = subprocess.call(tests, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert status == 0

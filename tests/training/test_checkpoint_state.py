@@ -102,7 +102,9 @@ def test_every_optimizer_and_counter_resumes_exactly(cluster, eager, tmp_path, c
 
 def test_another_map_is_named(cluster, tmp_path, capsys):
     def fit(factor):
-        rows = tf.data.Dataset.from_tensor_slices(data(8)).map(lambda x, y: (x * factor, y))
+        # Its assertion's message holds the layer's name, which is new each time.
+        checked = layers.Lambda(lambda x: (tf.debugging.assert_less(x, 99.0), x * factor)[1])
+        rows = tf.data.Dataset.from_tensor_slices(data(8)).map(lambda x, y: (checked(x), y))
         hvdnb.fit(classifier(), rows.batch(4), checkpoint=tmp_path)
 
     for factor, differs in ((2.0, False), (2.0, False), (3.0, True)):

@@ -101,6 +101,12 @@ def _source_texts(dataset: Any) -> list[bytes]:
     return [text for tensor in texts for text in np.asarray(tensor).flat]
 
 
+def _is_message(operation: Any) -> bool:
+    """That of one of TensorFlow's assertions, which names tensors by their numbered layers."""
+    is_text = operation.op == "Const" and operation.attr["dtype"].type == tf.string
+    return is_text and bool(re.search(r"(^|/)(Assert|assert_\w+)(_\d+)?/", operation.name))
+
+
 class _Reader:
     """Digests nodes, and notes on the way what it could not see and which paths occur."""
 
@@ -168,14 +174,16 @@ class _Reader:
         self.is_complete = False
         return 0
 
-    def _operations(self, operations: Any, library: dict[str, Any]) -> int:
+    def _operations(self, operations: Any, library: dict[str, Any], arguments: Any = ()) -> int:
         """By position, since names are numbered by what a process has built before."""
-        positions = {operation.name: index for index, operation in enumerate(operations)}
+        positions = {each.name: index for index, each in enumerate([*arguments, *operations])}
         marks = []
         for operation in operations:
             self.reads_files |= bool(_READING_FILES.search(operation.op))
             if _HIDING.search(operation.op):
                 self.is_complete = False
+            if _is_message(operation):
+                continue
             ends = (name.lstrip("^").partition(":") for name in operation.input)
             inputs = [(positions.get(name, name), output) for name, _, output in ends]
             attributes = [
@@ -192,6 +200,7 @@ class _Reader:
             self.is_complete = False
             return None
         if names:
-            return [self._operations(library[name].node_def, library) for name in names]
+            called = [library[name] for name in names]
+            return [self._operations(f.node_def, library, f.signature.input_arg) for f in called]
         self.texts += value.tensor.string_val
         return array_digest(np.frombuffer(value.SerializeToString(deterministic=True), np.uint8))
