@@ -1,5 +1,6 @@
 """Combines the ranks' gradients: the one implementation behind optimizers, tapes and fit."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -152,7 +153,7 @@ class Reducer:
                 factors[index] *= self._size if self.op == hvd.Average else 1
                 factors[index] /= self._size if self.scale_local_gradients else 1
             elif isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
-                combined[index] = self._join_slices(gradient)
+                combined[index] = self._join_slices(gradient, variable)
             else:
                 combined[index] = tf.convert_to_tensor(gradient)
                 dense.append(index)
@@ -187,7 +188,7 @@ class Reducer:
         )
         return [tf.cast(total, dtype) for total in totals]
 
-    def _join_slices(self, slices: Any) -> Any:
+    def _join_slices(self, slices: Any, variable: Any) -> Any:
         if self.op not in (hvd.Average, hvd.Sum):
             raise UsageError("Sparse gradients can only be summed. Pass sparse_as_dense=True.")
         with tf.device(self.device_sparse):
@@ -195,8 +196,17 @@ class Reducer:
                 collective(hvd.allgather, tensor, process_set=self.process_set)
                 for tensor in (slices.values, slices.indices)
             )
-        values, indices = _with_positions_summed(values, indices, self._size)
+        if _is_kernel(variable):
+            # Of a product with a sparse input, one process has one slice for each column in use.
+            indices, places = tf.unique(indices)
+            values = tf.math.unsorted_segment_sum(values, places, tf.size(indices))
+        else:
+            values, indices = _with_positions_summed(values, indices, self._size)
         return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+
+def _is_kernel(variable: Any) -> bool:
+    return bool(re.search(r"(^|/)kernel(:0)?$", getattr(variable, "name", "")))
 
 
 def _with_positions_summed(values: Any, indices: Any, ranks: int) -> tuple[Any, Any]:

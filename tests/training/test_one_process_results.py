@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 import recipes
+import scipy.sparse
 import tensorflow as tf
 from recipes import assert_close, assert_replicas, classifier, data
 from support import long
@@ -260,3 +261,18 @@ def test_each_output_streams_to_its_own_file(cluster, tmp_path):
     paths, _ = cluster.run(lambda: hvdnb.predict(recipes.two_headed(), x, output=tmp_path))
     found = {name: np.load(path) for name, path in paths.items()}
     assert_close(found, recipes.two_headed().predict(x, verbose=0))
+
+
+def bag_of_words(fit, size):
+    x, y = data(24)
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input(x.shape[1:], sparse=True)
+    model = keras.Model(inputs, keras.layers.Dense(1)(inputs))
+    model.compile(keras.optimizers.Adam(0.1), "mse")
+    fit(model, scipy.sparse.csr_matrix(x * (x > 0)), y, size, 2, 0, shuffle=False)
+    return model.get_weights()
+
+
+def test_adam_on_a_sparse_input_whose_columns_several_ranks_use(cluster):
+    found = cluster.run(lambda: bag_of_words(hvdnb.fit, 4))
+    assert_replicas(found, bag_of_words(keras.Model.fit, 8))

@@ -39,6 +39,8 @@ def in_forward_pass(model: Any) -> list[str]:
             found.append(f"the layer {layer.name!r}")
         elif _works_along_rows(layer):
             found.append(f"axis 0 in the layer {layer.name!r}")
+        elif _sparse_inputs(layer) > 1:
+            found.append(f"the layer {layer.name!r}, which several sparse inputs share")
         for name in ("activation", "recurrent_activation", "activity_regularizer"):
             value = getattr(layer, name, None)
             relates_rows = isinstance(value, keras.regularizers.OrthogonalRegularizer)
@@ -97,6 +99,13 @@ def _is_untried(loss_or_metric: Any) -> bool:
 def _is_wrapped_operation(layer: Any) -> bool:
     """What Keras 2 makes of a TensorFlow function, and Keras 3 of another library's module."""
     return type(layer).__name__ in ("TFOpLambda", "AddLoss", "AddMetric", "TFSMLayer")
+
+
+def _sparse_inputs(layer: Any) -> int:
+    if not hasattr(layer, "_kernel"):
+        return 0
+    inputs = (tensor for node in layer._inbound_nodes for tensor in node.input_tensors)
+    return sum(getattr(tensor, "sparse", False) for tensor in inputs)
 
 
 def _works_along_rows(thing: Any) -> bool:
