@@ -73,6 +73,8 @@ class Progress(Event):
     done: bool
     # How many rows an epoch has, and where they come from.
     data: str = ""
+    # The part of a step that is spent waiting for its batch. None where that cannot be seen.
+    input: float | None = None
 
 
 @dataclass(frozen=True)

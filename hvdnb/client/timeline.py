@@ -14,6 +14,7 @@ from hvdnb.values import format_table
 Recording = dict[str, Any]
 _ROWS_SHOWN = 16
 _ACTIVITIES, _PHASES = 1, 2
+_MEASURED = ("input", "waiting", "communicating")
 
 
 def check_destination(name: str) -> Path:
@@ -74,21 +75,22 @@ def _events(place: Placement, recording: Recording) -> Iterator[dict[str, Any]]:
 
 
 def _computing(recording: Recording) -> float:
-    return max(0.0, recording["seconds"] - recording["waiting"] - recording["communicating"])
+    others = sum(recording[activity] for activity in _MEASURED)
+    return max(0.0, recording["seconds"] - others)
 
 
 def _summary(recordings: list[tuple[Placement, Recording]]) -> str:
-    busiest = sorted(recordings, key=lambda pair: -_computing(pair[1]))[:_ROWS_SHOWN]
-    rows: list[Sequence[object]] = [("rank", "host", "computing", "waiting", "communicating")]
+    busiest = sorted(recordings, key=lambda pair: -_computing(pair[1]) - pair[1]["input"])[
+        :_ROWS_SHOWN
+    ]
+    rows: list[Sequence[object]] = [("rank", "host", "computing", *_MEASURED)]
     for place, each in sorted(busiest, key=lambda pair: pair[0].rank):
-        parts = _computing(each), each["waiting"], each["communicating"]
+        parts = _computing(each), *(each[activity] for activity in _MEASURED)
         shares = (f"{part:.2f} s ({part / each['seconds']:.0%})" for part in parts)
         rows.append((place.rank, place.host, *shares))
     lines = [format_table(rows)]
     if len(recordings) > _ROWS_SHOWN:
-        lines.append(
-            f"These are the {_ROWS_SHOWN} of {len(recordings)} ranks that compute longest."
-        )
+        lines.append(f"These are the {_ROWS_SHOWN} of {len(recordings)} ranks that wait least.")
     if any(each["is_cut_short"] for _, each in recordings):
         lines.append("The file holds only the first part of the cell; the table covers all of it.")
     if not all(each["sees_collectives"] for _, each in recordings):

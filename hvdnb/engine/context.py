@@ -35,6 +35,14 @@ class Worker:
     recording: "Recording | None" = None
     # What to do once the current job has ended on all ranks, by a name for it.
     afterwards: dict[str, Callable[[], None]] = field(default_factory=dict)
+    # For how long, in all, steps have waited for their batch.
+    input_seconds: float = 0.0
+
+    def waited_for_input(self, began: int, ended: int) -> None:
+        """In nanoseconds."""
+        self.input_seconds += (ended - began) / 1e9
+        if self.recording:
+            self.recording.add_input(began, ended)
 
     def reset(self) -> None:
         self.tasks, self.fitted, self.loops, self.notes = 0, [], {}, set()

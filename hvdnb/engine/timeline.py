@@ -1,4 +1,4 @@
-"""Records when a rank waits for its peers and when it communicates, for `%%hvd --timeline`.
+"""Records when a rank waits for input or its peers and when it communicates, for `--timeline`.
 
 Horovod's own timeline covers one rank, ends at a re-init, and has a writer that spins on a core.
 """
@@ -13,7 +13,7 @@ from hvdnb.engine.runtime import Runtime
 
 # From all ranks together. Perfetto stays quick, and the totals are not limited.
 _MOST_SPANS = 1_000_000
-_WAITING = -1
+_WAITING, _INPUT = -1, -2
 # By Horovod's numbers.
 _COLLECTIVES = "allreduce allgather broadcast join adasum alltoall barrier reducescatter error"
 
@@ -26,6 +26,7 @@ class Recording:
         self._own: list[tuple[int, int, int]] = []
         self._phases: list[tuple[str, int, int]] = []
         self._began = time.monotonic_ns()
+        self._input_seconds = 0.0
         self._before = self._totals()
         runtime.record_spans(self._native)
         agreement.on_wait = self._add_wait
@@ -33,6 +34,11 @@ class Recording:
     def add_phase(self, name: str, began: int) -> None:
         if len(self._phases) < self._room:
             self._phases.append((name, began - self._began, time.monotonic_ns() - self._began))
+
+    def add_input(self, began: int, ended: int) -> None:
+        self._input_seconds += (ended - began) / 1e9
+        if len(self._own) < self._room:
+            self._own.append((_INPUT, began, ended))
 
     def finish(self, code_ended: int) -> dict[str, Any]:
         """From `code_ended` on, the rank has waited for the others to end the cell.
@@ -45,12 +51,13 @@ class Recording:
         waited, communicated = np.subtract(self._totals(), self._before).tolist()
         full = [spans[-1][2] for spans in (native, self._own) if len(spans) == self._room]
         until = min(full, default=ended)
-        names = dict(enumerate(_COLLECTIVES.split())) | {_WAITING: "waiting"}
+        names = dict(enumerate(_COLLECTIVES.split())) | {_WAITING: "waiting", _INPUT: "input"}
         spans = sorted([*map(tuple, native), *self._own, (_WAITING, code_ended, ended)], key=_start)
         return {
             "seconds": (ended - self._began) / 1e9,
             "waiting": waited + (ended - code_ended) / 1e9,
             "communicating": communicated,
+            "input": self._input_seconds,
             "spans": [
                 (names[activity], began - self._began, end - self._began)
                 for activity, began, end in spans

@@ -74,7 +74,7 @@ def _evaluate(
     request = Request(stated=stated, steps=steps)
     feed = make_feed(model, x, y, sample_weight, batch_size, parse, request)
     reporter = Reporter("evaluate", verbose, steps or feed.steps)
-    reporter.describe_data(None if steps else feed.rows, feed.sharing.value)
+    reporter.describe_data(None if steps else feed.rows, feed.origin)
     spare, batches = one_pass(model, feed, steps)
     hooks = keras.callbacks.CallbackList(
         callback_rules.writing_once(callback_rules.as_list(callbacks), by_path=False),
@@ -88,7 +88,7 @@ def _evaluate(
         batches = automatic.verify(model, Part.EVALUATION, feed, batches, verify, steps)
         replicas.spread_seeds(model)
         logs, rows = evaluate_batches(model, spare, batches, hooks, reporter)
-    reporter.describe_data(rows, feed.sharing.value)
+    reporter.describe_data(rows, feed.origin)
     reporter.report(logs, done=True)
     return logs if return_dict else as_keras_returns(model, logs)
 

@@ -1,6 +1,7 @@
 """Python objects between ranks. They go through Horovod, so a failure elsewhere frees the wait."""
 
 import pickle
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,14 @@ def gather(value: Any, process_set: Any = EVERYONE) -> list[Any]:
 
 def broadcast(value: Any, root: int = 0) -> Any:
     return gather(value if hvd.rank() == root else None)[root]
+
+
+def is_alike(mark: object) -> bool:
+    return len(set(gather(mark))) == 1
+
+
+def spans_hosts() -> bool:
+    return not is_alike(socket.gethostname())
 
 
 def swap(values: Sequence[Any]) -> list[Any]:

@@ -60,7 +60,7 @@ class Loop:
         self._callbacks, self._checkpoints = callbacks, checkpoints
         self._reporter = Reporter("fit", plan.verbose, plan.steps, plan.epochs)
         rows = None if plan.fixed_steps else plan.feed.rows
-        self._reporter.describe_data(rows, plan.feed.sharing.value)
+        self._reporter.describe_data(rows, plan.feed.origin)
         self._lockstep = Lockstep(model, callbacks)
         self._batches: Iterator[Batch] | None = None
         self._has_validated = False
@@ -103,7 +103,10 @@ class Loop:
 
     def _prepare(self, resumes: bool) -> None:
         model, plan, state = self._model, self._plan, self._state
-        if state.workers != worker().size and not plan.feed.whole and state.position.steps:
+        has_other_parts = state.position.parts not in (0, plan.feed.parts) or (
+            state.workers != worker().size and not plan.feed.whole
+        )
+        if has_other_parts and state.position.steps:
             note("the ranks' parts of the data have changed, so this epoch starts over.")
             state.position, state.step_in_epoch, state.metrics = (
                 Position(state.position.number),
@@ -149,6 +152,7 @@ class Loop:
     def _next_batch(self) -> Batch | None:
         if self._batches is None:
             seed = self._state.seed if self._plan.shuffle else None
+            self._plan.feed.begin(self._state.position)
             self._batches = self._plan.feed.batches(replace(self._state.position), seed)
         return next(self._batches, None)
 
@@ -219,7 +223,7 @@ class Loop:
             if reporter.due:
                 reporter.report(stepper.logs)
         if is_whole_epoch and not self._model.stop_training:
-            reporter.describe_data(epoch_rows, plan.feed.sharing.value)
+            reporter.describe_data(epoch_rows, plan.feed.origin)
 
     def _count_step(self, everyones_rows: list[int], rows: int) -> None:
         state, position = self._state, self._state.position

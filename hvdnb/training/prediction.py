@@ -100,7 +100,7 @@ def _predict(
     request = Request(Use.OWN_ORDER if output is None else Use.JOINING, stated, steps)
     feed = make_feed(model, x, batch_size=batch_size, parse=parse, request=request)
     reporter = Reporter("predict", verbose, steps or feed.steps)
-    reporter.describe_data(None if steps else feed.rows, feed.sharing.value)
+    reporter.describe_data(None if steps else feed.rows, feed.origin)
     _, batches = one_pass(model, feed, steps)
     hooks = keras.callbacks.CallbackList(
         callback_rules.as_list(callbacks), model=model, verbose=0, epochs=1, steps=reporter.steps
@@ -120,7 +120,7 @@ def _predict(
                     "before a dataset's shard. For that order, pass the whole dataset."
                 )
             result = write_predictions(outputs, output, feed.whole)
-    reporter.describe_data(sum(exchange.gather(reporter.samples)), feed.sharing.value)
+    reporter.describe_data(sum(exchange.gather(reporter.samples)), feed.origin)
     reporter.report(done=True)
     return result
 

@@ -20,6 +20,7 @@ _MOST_METRICS = 24
 class _Mark(NamedTuple):
     clock: float
     waited: float
+    input: float
     steps: int
     samples: int
 
@@ -81,7 +82,8 @@ class Reporter:
                 with suppress(TypeError, ValueError):  # Only numbers are shown.
                     self._metrics[str(name)] = f"{float(value):.4g}"
         waited = self._worker.supervisor.waited_seconds()
-        now = _Mark(time.monotonic(), waited, self._earlier_steps + self.step, self.samples)
+        total_steps, for_input = self._earlier_steps + self.step, self._worker.input_seconds
+        now = _Mark(time.monotonic(), waited, for_input, total_steps, self.samples)
         self._report_at = now.clock + self._pause
         # Timing starts after the first step, which includes tracing.
         first = self._first = self._first or now
@@ -107,5 +109,6 @@ class Reporter:
                 ends_epoch=ends_epoch,
                 done=done,
                 data=self._data,
+                input=(now.input - since.input) / seconds if now.input > since.input else None,
             )
         )

@@ -76,13 +76,15 @@ def test_256_ranks_send_few_and_small_updates(large_job):
 
 def test_many_ranks_are_grouped_by_host_and_the_straggler_stays_in_sight(large_job):
     for rank in range(256):
-        large_job.tell(rank, report(100, waiting=0.0 if rank == 250 else 0.5, data="9 rows, <own>"))
+        large_job.tell(
+            rank, report(100, waiting=0.0 if rank == 250 else 0.5, data="9 rows, <own>", input=0.25)
+        )
     assert eventually(lambda: large_job.tasks and len(large_job.tasks[1].reports) == 256, 10)
     usage = {rank: Usage(rank, True, 0.5, 2**30, 0.75, 2**29) for rank in range(256)}
     html = markup.body(large_job, usage, is_live=True)
     rows = [re.findall(r">([^<]*)</td>", row) for row in html.split("<tr")[2:]]
     assert len(rows) == 16 and rows[-1][1] == "17 more hosts"
-    shown = "248-255|h31|8 GPUs|100 ms|44%|50%|8.0 GiB|75%|4.0 GiB|straggler: rank 250"
+    shown = "248-255|h31|8 GPUs|100 ms|25%|44%|50%|8.0 GiB|75%|4.0 GiB|straggler: rank 250"
     assert rows[-2] == shown.split("|")
     assert "12,800 samples/s, 3 min left" in html and "9 rows, &lt;own&gt;" in html
 

@@ -64,6 +64,21 @@ def test_mistakes_get_a_short_remedy_and_cost_nothing(kernel, source, remedy):
     assert kernel.ok("%%hvd\nprint(kept)").text == "kept\n"
 
 
+def test_a_timeline_shows_the_wait_for_input(kernel, folder):
+    kernel.ok(
+        "%%hvd --timeline input.json\n"
+        "import keras\n"
+        "def slow():\n"
+        "    for _ in range(4):\n"
+        "        time.sleep(0.2)\n"
+        "        yield (np.ones((2, 1)),)\n"
+        "model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])\n"
+        "hvdnb.predict(model, slow(), data='sharded');"
+    )
+    events = json.loads((folder / "input.json").read_text())["traceEvents"]
+    assert sum(e["dur"] for e in events if (e["pid"], e["name"]) == (1, "input")) >= 790_000
+
+
 def test_a_timeline_tells_computing_from_waiting(kernel, folder):
     cell = (
         "%%hvd --timeline 'my trace.json'\n"

@@ -32,7 +32,8 @@ def worker_rows(
         rest = [placement for group in chosen[_MOST_ROWS - 1 :] for placement in group]
         chosen = [*sorted(chosen[: _MOST_ROWS - 1], key=lambda group: group[0].rank), rest]
     has_gpus = any(placement.gpu for placement in placements)
-    header = ["rank", "host", "GPU" if has_gpus else "cores", "step", "waiting", "CPU", "memory"]
+    header = ["rank", "host", "GPU" if has_gpus else "cores"]
+    header += ["step", "input", "waiting", "CPU", "memory"]
     rows = [_row(group, task, usage, slow, has_gpus) for group in chosen]
     return [*header, *["GPU use", "GPU memory"] * has_gpus, ""], rows
 
@@ -59,6 +60,7 @@ def _row(
         group[0].host if len(hosts) == 1 else f"{len(hosts)} more hosts",
         devices,
         _milliseconds(max(report.step_seconds or 0 for report in timed)) if timed else "",
+        _percent(report.input for report in timed),
         _percent(report.waiting for report in timed),
         _percent(None if u.cpu is None else u.cpu / p.threads for p, u in used),
         _bytes(u.memory for _, u in used),

@@ -11,7 +11,8 @@ from hvdnb.training.attributes import is_users
 from hvdnb.training.checkpoints import code_digests, optimizer_state
 from hvdnb.training.checkpoints.descriptions import config_of, describe, differences
 from hvdnb.training.data import pipeline_digest
-from hvdnb.training.data.feeds import ArrayFeed, DatasetFeed, Feed, RecordFeed
+from hvdnb.training.data.dataset_feed import DatasetFeed
+from hvdnb.training.data.feeds import ArrayFeed, Feed, RecordFeed
 from hvdnb.training.optimizers import optimizers_by_path, reducer_of
 
 # They play no part in a step.

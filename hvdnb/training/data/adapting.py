@@ -12,7 +12,8 @@ from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays, ownership
-from hvdnb.training.data.feeds import ArrayFeed, DatasetFeed, Feed, Position, Sharing
+from hvdnb.training.data.dataset_feed import DatasetFeed
+from hvdnb.training.data.feeds import ArrayFeed, Feed, Position, Sharing
 from hvdnb.training.data.inputs import STREAMS, make_feed
 from hvdnb.training.data.ownership import Request, Use
 

@@ -49,6 +49,10 @@ def leaves_of(data: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
 
 
+def is_in_file(array: Any) -> bool:
+    return isinstance(array, np.memmap) or type(array).__module__.startswith("h5py")
+
+
 def _length(array: Any) -> int:
     if isinstance(array, tf.SparseTensor):
         return int(array.dense_shape[0])

@@ -65,6 +65,13 @@ def compare(own: RowHashes) -> Comparison:
     )
 
 
+def order_of_rank_0(own: np.ndarray) -> np.ndarray:
+    """Where this rank has each of rank 0's rows."""
+    order = np.empty(len(own), np.int64)
+    order[exchange.broadcast(np.argsort(own, kind="stable"))] = np.argsort(own, kind="stable")
+    return order
+
+
 def _by_hash(values: np.ndarray, *more: np.ndarray) -> list[list[np.ndarray]]:
     """Sends each rank the hashes of one range, so that none has to hold them all."""
     size = worker().size

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.training import exchange
-from hvdnb.training.data import arrays, hashing, pipeline_digest, pipelines, sparse
+from hvdnb.training.data import arrays, hashing, pipelines, prefetching, sparse
 from hvdnb.training.data.arrays import Batch, as_batch
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.read_ahead import ReadAhead, copied, hash_batches
@@ -34,6 +34,9 @@ class Position:
     rows: int = 0
     batches: int = 0
     steps: int = 0
+    # Of a pipeline that the ranks split: into how many parts, and which of its shuffles this is.
+    parts: int = 0
+    shuffles: int | None = None
 
 
 class Sharing(Enum):
@@ -64,6 +67,16 @@ class Feed(ABC):
         return self.sharing != Sharing.OWN_PARTS
 
     @property
+    def origin(self) -> str:
+        """For the user."""
+        return self.sharing.value
+
+    @property
+    def parts(self) -> int:
+        """Into how many hvdnb has cut data that is whole, if the batches depend on that."""
+        return 0
+
+    @property
     def steps(self) -> int | None:
         size = worker().size if self.whole else 1
         return None if self.length is None else -(-self.length // size)
@@ -83,13 +96,30 @@ class Feed(ABC):
                 most = max(length or 0 for length, _, _ in everyone)
                 self.last_step = [s[1] if s and n == most else 0 for n, _, s in everyone]
 
+    def begin(self, position: Position) -> None:  # noqa: B027
+        """Notes in `position` what it takes to go on with this pass from a checkpoint."""
+
     def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
         """This rank's batches from `position` on. With a seed they are shuffled, if they can be."""
         if self.sharing == Sharing.FROM_RANK_0:
             return deal(self._read(position, seed, 0, 1) if worker().rank == 0 else iter(()))
         if self.sharing == Sharing.IN_TURN:
-            return self._read(position, seed, worker().rank, worker().size)
-        return self._read(position, seed, 0, 1)
+            return self._prepared(self._read(position, seed, worker().rank, worker().size))
+        return self._prepared(self._read(position, seed, 0, 1))
+
+    def _prepared(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        gpu = prefetching.own_gpu()
+        if self._may_read_ahead() and (gpu or self._waits_for_files()):
+            batches = prefetching.ahead(batches, gpu)
+        return prefetching.timed(batches)
+
+    def _may_read_ahead(self) -> bool:
+        """Not where that runs the user's Python code, which may count on its turn."""
+        return False
+
+    def _waits_for_files(self) -> bool:
+        """On CPUs, a thread pays only then. TensorFlow's pipelines have their own."""
+        return False
 
     def first_batches(self, number: int) -> list[Batch]:
         """A collective, for a feed that is used for nothing else."""
@@ -139,7 +169,7 @@ class Feed(ABC):
 def deal(elements: Iterator[Batch]) -> Iterator[Batch]:
     """Rank 0 reads for all. That is right for any order, and no slower than each rank reading
     everything to keep a part."""
-    size = worker().size
+    size, elements = worker().size, prefetching.timed(elements)
     while True:
         hand = list(islice(elements, size)) if worker().rank == 0 else []
         is_last = len(hand) < size
@@ -150,7 +180,7 @@ def deal(elements: Iterator[Batch]) -> Iterator[Batch]:
             return
 
 
-def _first_and_last(rows: int, size: int) -> tuple[int, int] | None:
+def first_and_last(rows: int, size: int) -> tuple[int, int] | None:
     return (min(size, rows), (rows - 1) % size + 1) if rows else None
 
 
@@ -171,8 +201,14 @@ class ArrayFeed(Feed):
     def own_digest(self) -> int:
         return hashing.content_digest(self.data)
 
+    def _may_read_ahead(self) -> bool:
+        return True
+
+    def _waits_for_files(self) -> bool:
+        return any(map(arrays.is_in_file, arrays.leaves_of(self.data)))
+
     def _batch_sizes(self) -> tuple[int, int] | None:
-        return _first_and_last(len(self.selection), self.batch_size)
+        return first_and_last(len(self.selection), self.batch_size)
 
     def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
         size, order = self.batch_size, self.selection
@@ -194,60 +230,6 @@ class ArrayFeed(Feed):
                 release_every = 1 + _RELEASE_BYTES // max(read, 1)
             if isinstance(order, range) and index % release_every == 0:
                 arrays.release_pages(self.data)
-
-
-class DatasetFeed(Feed):
-    """A batched tf.data pipeline."""
-
-    def __init__(self, dataset: Any, leave_untouched: bool) -> None:
-        self.dataset = dataset
-        self._tuned = pipelines.tuned(pipelines.detached(dataset) if leave_untouched else dataset)
-        self._passes = 0
-        self._first_pass: Iterator[Batch] | None = None
-        cardinality = int(dataset.cardinality())
-        self.length = cardinality if cardinality >= 0 else None
-        self.endless = cardinality == tf.data.INFINITE_CARDINALITY
-        self.own_rows = pipelines.count_rows(dataset)
-
-    def read_ahead(self, limit: int | None) -> RowHashes:
-        ahead, batches = ReadAhead(), self._elements(Position())
-        hashes = ahead.fill(batches, limit)
-        self._first_pass = ahead.replay(batches)
-        if ahead.is_full and limit is None and not pipelines.is_generated(self.dataset):
-            if pipelines.has_file_cache(self.dataset):  # It takes one writer at a time.
-                self._first_pass, batches = None, iter(())
-            hashes = hash_batches(self.look())
-        return self._learn_length(hashes)
-
-    def look(self) -> Iterator[Batch]:
-        return map(as_batch, pipelines.tuned(pipelines.detached(self.dataset)))
-
-    def share(self, sharing: Sharing) -> None:
-        super().share(sharing)
-        if sharing == Sharing.FROM_RANK_0 and worker().rank:
-            self._first_pass = None
-
-    def own_digest(self) -> int | None:
-        return pipeline_digest.sources_digest(self.dataset)
-
-    def _batch_sizes(self) -> tuple[int, int] | None:
-        if self.own_rows and (size := pipelines.batch_size(self.dataset)):
-            return _first_and_last(self.own_rows, size)
-        return super()._batch_sizes()
-
-    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
-        return islice(self._elements(position), self._done(position) + turn, None, of)
-
-    def _elements(self, position: Position) -> Iterator[Batch]:
-        first_pass, self._first_pass = self._first_pass, None
-        if first_pass and position.number == 0:
-            return first_pass
-        del first_pass
-        # Each iterator reshuffles, so a resumed fit has to open as many as the first run did.
-        for _ in range(position.number - self._passes):
-            iter(self._tuned)
-        self._passes = position.number + 1
-        return map(as_batch, self._tuned)
 
 
 @dataclass
@@ -401,6 +383,9 @@ class RecordFeed(Feed):
     @property
     def whole(self) -> bool:
         return super().whole and not self._splits_files
+
+    def _may_read_ahead(self) -> bool:
+        return True
 
     def count_steps(self) -> int:
         """When the ranks split the files, an epoch may take a few steps more or fewer."""

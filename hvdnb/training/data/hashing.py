@@ -130,7 +130,7 @@ def content_digest(batch: Batch) -> int:
     """Equal for the same rows in any order. Cheap: of large data it reads a little of each row."""
     in_memory, samples = [], []
     for leaf in arrays.leaves_of(batch):
-        is_in_file = isinstance(leaf, np.memmap) or type(leaf).__module__.startswith("h5py")
+        is_in_file = arrays.is_in_file(leaf)
         leaf = np.asarray(leaf) if isinstance(leaf, tf.Tensor) else leaf
         if not (is_in_file or isinstance(leaf, np.ndarray)) or leaf.size <= _FEW_VALUES:
             in_memory.append(leaf)

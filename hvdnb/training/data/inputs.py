@@ -13,8 +13,9 @@ from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange, settings, tfrecords
 from hvdnb.training.data import arrays, feeds, ownership, sparse
+from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import ArrayFeed, Feed, GeneratorState, Sharing
-from hvdnb.training.data.ownership import Request
+from hvdnb.training.data.ownership import Request, Use
 from hvdnb.training.data.read_ahead import ReadAhead
 from hvdnb.training.variable_snapshots import unchanged_variables
 from hvdnb.values import parse_count
@@ -58,7 +59,7 @@ def make_feed(
         )
     feed: Feed
     if isinstance(x, tf.data.Dataset):
-        feed = feeds.DatasetFeed(x, leave_untouched)
+        feed = DatasetFeed(x, leave_untouched)
     elif isinstance(x, keras.utils.Sequence):
         feed = feeds.PyDatasetFeed(x)
     elif isinstance(x, Iterator):
@@ -70,12 +71,15 @@ def make_feed(
         data = tuple(map(arrays.as_arrays, given[:2] if sample_weight is None else given))
         feed = ArrayFeed(data, rows)
         feed.keeps_sparse = _takes_sparse(model, data[0])
-    sharing = ownership.decide(feed, request or Request())
+    request = request or Request()
+    sharing = ownership.decide(feed, request)
     if sharing != Sharing.OWN_PARTS and isinstance(feed, ArrayFeed | feeds.RecordFeed):
         feed.batch_size = settings.of_rank_0(batch_size=rows)["batch_size"]
     if isinstance(feed, ArrayFeed):
         feed.length = -(-len(feed.selection) // feed.batch_size)
     feed.share(sharing)
+    if isinstance(feed, DatasetFeed) and feed.whole and worker().size > 1 and not leave_untouched:
+        feed.split_reading(bool(request.stated), may_reorder=request.use == Use.COUNTING)
     return feed
 
 

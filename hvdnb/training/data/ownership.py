@@ -3,8 +3,6 @@
 The rows decide. They go unread only where it is proven what they would show.
 """
 
-import socket
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -16,11 +14,11 @@ from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays, hashing, pipeline_digest, pipelines, sharding
-from hvdnb.training.data.arrays import Batch, as_batch
-from hvdnb.training.data.comparison import Comparison, compare, count_leaked
+from hvdnb.training.data.arrays import as_batch
+from hvdnb.training.data.comparison import Comparison, compare, count_leaked, order_of_rank_0
+from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import (
     ArrayFeed,
-    DatasetFeed,
     Feed,
     GeneratorFeed,
     PyDatasetFeed,
@@ -29,7 +27,7 @@ from hvdnb.training.data.feeds import (
 )
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.near_copies import hold_near_copies
-from hvdnb.training.data.read_ahead import hash_batches
+from hvdnb.training.data.read_ahead import hash_batches, up_to
 
 # Of a stream that is not read to its end, no fewer and no more batches are compared.
 _FEWEST_BATCHES, _MOST_BATCHES = 64, 1024
@@ -107,14 +105,6 @@ def decide(feed: Feed, request: Request) -> Sharing:
     return _of_records(feed, request)
 
 
-def _is_alike(mark: object) -> bool:
-    return len(set(exchange.gather(mark))) == 1
-
-
-def _spans_hosts() -> bool:
-    return not _is_alike(socket.gethostname())
-
-
 def _limit(feed: Feed, request: Request) -> int | None:
     """How many batches to compare: all, unless the call itself would never get to the end."""
     if request.steps is None and not feed.endless:
@@ -129,9 +119,13 @@ def _of_arrays(feed: ArrayFeed, request: Request) -> Sharing:
     leaves = arrays.leaves_of(feed.data)
     origins = [sharding.origin_of(leaf) for leaf in leaves]
     are_parts = all(exchange.gather(all(origin is not None for origin in origins)))
-    if are_parts and not request.stated and _is_alike(tuple(map(hashing.identity, origins))):
+    if (
+        are_parts
+        and not request.stated
+        and exchange.is_alike(tuple(map(hashing.identity, origins)))
+    ):
         return Sharing.OWN_PARTS
-    if _is_alike(tuple(leaf.shape[0] for leaf in leaves)) and _is_alike(
+    if exchange.is_alike(tuple(leaf.shape[0] for leaf in leaves)) and exchange.is_alike(
         tuple(map(hashing.identity, leaves))
     ):
         return Sharing.IN_TURN
@@ -140,7 +134,7 @@ def _of_arrays(feed: ArrayFeed, request: Request) -> Sharing:
     if found.has_same_rows:
         if request.use == Use.OWN_ORDER and not found.is_identical:
             return Sharing.OWN_PARTS
-        feed.selection = _order_of_rank_0(feed.hashes.rows)
+        feed.selection = order_of_rank_0(feed.hashes.rows)
         return Sharing.IN_TURN
     if request.stated:
         note('the ranks hold different rows. As data="same" asks, rank 0\'s are used.')
@@ -159,15 +153,8 @@ def _of_arrays(feed: ArrayFeed, request: Request) -> Sharing:
     return _rule(found, request, _Source())
 
 
-def _order_of_rank_0(own: np.ndarray) -> np.ndarray:
-    """Where this rank has each of rank 0's rows."""
-    order = np.empty(len(own), np.int64)
-    order[exchange.broadcast(np.argsort(own, kind="stable"))] = np.argsort(own, kind="stable")
-    return order
-
-
 def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
-    dataset, spans_hosts = feed.dataset, _spans_hosts()
+    dataset, spans_hosts = feed.dataset, exchange.spans_hosts()
     digests = exchange.gather(pipeline_digest.describe(dataset, spans_hosts))
     has_one_content = len({digest.content for digest in digests}) == 1
     is_proven = has_one_content and all(digest.is_complete for digest in digests)
@@ -178,6 +165,7 @@ def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
     has_fixed_order, has_file_cache = zip(*exchange.gather(facts), strict=True)
     may_take_turns = all(has_fixed_order) and not any(has_file_cache)
     if is_proven and has_same_shards:
+        feed.is_proven = True
         if request.use == Use.OWN_ORDER and not request.stated and _has_own_order(dataset):
             return Sharing.OWN_PARTS
         return Sharing.IN_TURN if may_take_turns else Sharing.FROM_RANK_0
@@ -204,7 +192,7 @@ def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
     sources = _compare_sources(feed, request, even_if_costly=is_random or is_endless)
     if sources and sources.has_same_rows:
         stages = pipeline_digest.describe(dataset, spans_hosts, pipelines.source_of(dataset))
-        if _is_alike(stages) and stages.is_complete:
+        if exchange.is_alike(stages) and stages.is_complete:
             return Sharing.OWN_PARTS if request.use == Use.OWN_ORDER else Sharing.FROM_RANK_0
     elif sources and (is_random or is_endless):
         # The rows themselves are new at each reading, or have no end.
@@ -225,7 +213,7 @@ def _of_pipeline(feed: DatasetFeed, request: Request) -> Sharing:
 
 def _has_own_order(dataset: object) -> bool:
     """Whether a rank's shuffles give it an order of its own, which it can read again."""
-    has_one_seed = _is_alike(tuple(pipelines.shuffle_seeds(dataset)))
+    has_one_seed = exchange.is_alike(tuple(pipelines.shuffle_seeds(dataset)))
     return any(exchange.gather(pipelines.is_shuffled_once_unseeded(dataset))) or not has_one_seed
 
 
@@ -259,21 +247,13 @@ def _gives_other_rows(feed: Feed) -> bool:
     assert feed.hashes
     again = RowHashes()
     with suppress(Exception):  # Some data can be read only once.
-        for batch in _up_to(_REREAD_ROWS, feed.look()):
+        for batch in up_to(_REREAD_ROWS, feed.look()):
             again.add(batch)
     return any(exchange.gather(not np.isin(again.rows, feed.hashes.rows).all()))
 
 
-def _up_to(rows: int, batches: Iterator[Batch]) -> Iterator[Batch]:
-    for batch in batches:
-        yield batch
-        rows -= arrays.batch_rows(batch)
-        if rows <= 0:
-            return
-
-
 def _of_py_dataset(feed: PyDatasetFeed, request: Request) -> Sharing:
-    has_one_length = _is_alike(feed.length)
+    has_one_length = exchange.is_alike(feed.length)
     if request.stated:  # Each pass looks whether the ranks can take turns.
         return Sharing.IN_TURN if has_one_length else Sharing.FROM_RANK_0
     found = compare(feed.read_ahead(_limit(feed, request)))
@@ -286,7 +266,7 @@ def _of_py_dataset(feed: PyDatasetFeed, request: Request) -> Sharing:
 def _of_generator(feed: GeneratorFeed, request: Request) -> Sharing:
     if request.stated:
         return Sharing.FROM_RANK_0
-    if _is_alike(feed.state.sharing) and feed.state.sharing:
+    if exchange.is_alike(feed.state.sharing) and feed.state.sharing:
         return feed.state.sharing
     found = compare(feed.read_ahead(_limit(feed, request)))
     if found.is_identical:
@@ -295,8 +275,10 @@ def _of_generator(feed: GeneratorFeed, request: Request) -> Sharing:
 
 
 def _of_records(feed: RecordFeed, request: Request) -> Sharing:
-    has_same_names = _is_alike(tuple(feed.files))
-    has_same_folders = _is_alike(pipeline_digest.folders_digest(feed.files, _spans_hosts()))
+    has_same_names = exchange.is_alike(tuple(feed.files))
+    has_same_folders = exchange.is_alike(
+        pipeline_digest.folders_digest(feed.files, exchange.spans_hosts())
+    )
     if has_same_names and (has_same_folders or request.stated):
         return Sharing.IN_TURN
     if request.stated:

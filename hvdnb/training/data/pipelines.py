@@ -39,20 +39,29 @@ def graphs_of(node: Any) -> list[Any]:
     return [wrapped.function.graph for wrapped in node._functions()]
 
 
-def _operations(node: Any) -> set[str]:
-    """The kinds of operation in the node's functions, and in those that they call."""
+def operations(node: Any) -> set[str]:
+    """The kinds of operation in the node's functions, and in those that they call.
+
+    "Unordered" stands for a stage in there that gives its elements as they get ready.
+    """
     if node not in _known_operations:
         found: set[str] = set()
         for definition in (graph.as_graph_def() for graph in graphs_of(node)):
             called = (function.node_def for function in definition.library.function)
-            found.update(operation.op for operation in chain(definition.node, *called))
+            for operation in chain(definition.node, *called):
+                found.add(operation.op)
+                if (
+                    "deterministic" in operation.attr
+                    and operation.attr["deterministic"].s == b"false"
+                ):
+                    found.add("Unordered")
         _known_operations[node] = found
     return _known_operations[node]
 
 
 def _selecting_operations(dataset: Any) -> set[str]:
     selecting = (node for node in nodes(dataset) if _SELECTING.search(kind(node)))
-    return {operation for node in selecting for operation in _operations(node)}
+    return {operation for node in selecting for operation in operations(node)}
 
 
 def shards(dataset: Any) -> list[Any]:
@@ -66,7 +75,7 @@ def is_generated(dataset: Any) -> bool:
 
 def draws_at_random(dataset: Any) -> bool:
     """Whether a function in it does, as an augmentation does."""
-    return any(_DRAWING.search(op) for node in nodes(dataset) for op in _operations(node))
+    return any(_DRAWING.search(op) for node in nodes(dataset) for op in operations(node))
 
 
 def has_file_cache(dataset: Any) -> bool:
@@ -76,14 +85,25 @@ def has_file_cache(dataset: Any) -> bool:
 
 def has_fixed_order(dataset: Any) -> bool:
     """Whether equal pipelines on different ranks surely give their elements in one order."""
-    operations = _selecting_operations(dataset)
-    if any(re.search("Generator|PyFunc", operation) for operation in operations):
+    selecting = _selecting_operations(dataset)
+    if any(re.search("Generator|PyFunc|Unordered", operation) for operation in selecting):
         return False
-    if dataset.options().deterministic is False:
+    if dataset.options().deterministic is False or any(map(_may_be_unordered, nodes(dataset))):
         return False
-    if any(vars(node).get("_deterministic") in ("false", False) for node in nodes(dataset)):
-        return False
-    return not any(map(_REORDERING.search, {*map(kind, nodes(dataset)), *operations}))
+    return not any(map(_REORDERING.search, {*map(kind, nodes(dataset)), *selecting}))
+
+
+def _may_be_unordered(node: Any) -> bool:
+    """A parallel interleave does not keep its `deterministic` argument."""
+    is_relaxed = vars(node).get("_deterministic") in ("false", False)
+    return is_relaxed or kind(node) == "_ParallelInterleaveDataset"
+
+
+def reshuffles(dataset: Any) -> bool:
+    """Whether a second pass may give other elements, or another order."""
+    inside = (op for node in nodes(dataset) for op in operations(node))
+    lasting = (n for n in nodes(dataset) if vars(n).get("_reshuffle_each_iteration") is not False)
+    return any(map(_REORDERING.search, {*map(kind, lasting), *inside}))
 
 
 def shuffle_seeds(dataset: Any) -> list[tuple[int, int]]:
@@ -105,11 +125,10 @@ def seeds_before_sharding(dataset: Any) -> list[tuple[int, int]]:
 def is_sharded_in_one_order(dataset: Any) -> bool:
     """Whether nothing but shuffles, whose seeds can be compared, orders what is sharded."""
     upstream = [node for shard in shards(dataset) for node in nodes(shard)]
-    is_relaxed = dataset.options().deterministic is False or any(
-        vars(node).get("_deterministic") in ("false", False) for node in upstream
-    )
-    operations = (operation for node in upstream for operation in _operations(node))
-    return not is_relaxed and not any(re.search("Shuffle|Random", name) for name in operations)
+    if dataset.options().deterministic is False or any(map(_may_be_unordered, upstream)):
+        return False
+    inside = (operation for node in upstream for operation in operations(node))
+    return not any(re.search("Shuffle|Random|Unordered", name) for name in inside)
 
 
 def source_of(dataset: Any) -> Any:
@@ -172,6 +191,11 @@ def detached(dataset: Any) -> Any:
     except tf.errors.OpError:  # Over 2 GiB, or holding what TensorFlow cannot copy.
         return dataset
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def prefetched(dataset: Any, batches: int = 2) -> Any:
+    """TensorFlow adds this by itself only when it autotunes. A generator may lose what it gave."""
+    return dataset if is_generated(dataset) else dataset.prefetch(batches)
 
 
 def tuned(dataset: Any) -> Any:

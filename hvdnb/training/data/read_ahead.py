@@ -40,6 +40,14 @@ def hash_batches(batches: Iterator[Batch], limit: int | None = None) -> RowHashe
     return hashes
 
 
+def up_to(rows: int, batches: Iterator[Batch]) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch
+        rows -= arrays.batch_rows(batch)
+        if rows <= 0:
+            return
+
+
 class ReadAhead:
     """The batches that were read from a stream, and that nobody has used yet."""
 
