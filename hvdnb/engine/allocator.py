@@ -21,6 +21,11 @@ def keep_freed_memory() -> None:
         _libc.mallopt(_M_TOP_PAD, 64 * _MIB)  # Else a thread's empty heaps are unmapped.
 
 
+def release() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def release_when_idle(idle_seconds: Callable[[], float]) -> None:
     """Not at once, since the next cell would have to fault it all in again."""
 
@@ -28,7 +33,6 @@ def release_when_idle(idle_seconds: Callable[[], float]) -> None:
         while True:
             time.sleep(_IDLE_SECONDS)
             if _IDLE_SECONDS <= idle_seconds() < 3 * _IDLE_SECONDS:
-                _libc.malloc_trim(0)
+                release()
 
-    if hasattr(_libc, "malloc_trim"):
-        threading.Thread(target=watch, name="hvdnb-allocator", daemon=True).start()
+    threading.Thread(target=watch, name="hvdnb-allocator", daemon=True).start()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hvdnb.errors import UsageError
 from hvdnb.messages import Event
@@ -13,6 +13,14 @@ from hvdnb.spec import ClusterSpec
 if TYPE_CHECKING:
     from hvdnb.engine.supervisor import Supervisor
     from hvdnb.engine.timeline import Recording
+
+
+class SplitState(Protocol):
+    """A sharded optimizer's state, which `join` makes whole on all ranks."""
+
+    is_split: bool
+
+    def join(self) -> None: ...
 
 
 @dataclass
@@ -24,6 +32,8 @@ class Worker:
     publish: Callable[[Event], None]
     # Private to this cluster, and shared by the ranks of this host.
     folder: Path
+    # Whether a network or a GPU can send gradients while the backward pass goes on.
+    sends_while_computing: bool = False
     # Counts the jobs, alike on all ranks.
     jobs: int = 0
     # Of the current job: how many progress tasks it began, and what it trained.
@@ -37,6 +47,7 @@ class Worker:
     afterwards: dict[str, Callable[[], None]] = field(default_factory=dict)
     # For how long, in all, steps have waited for their batch.
     input_seconds: float = 0.0
+    split_state: SplitState | None = None
 
     def waited_for_input(self, began: int, ended: int) -> None:
         """In nanoseconds."""
@@ -48,7 +59,15 @@ class Worker:
         self.tasks, self.fitted, self.loops, self.notes = 0, [], {}, set()
         self.jobs += 1
 
-    def finish(self) -> None:
+    def finish(self, failed: bool) -> None:
+        """Returns once all ranks have ended the job."""
+        job, state = self.supervisor.job, self.split_state
+        job.is_split = bool(state and state.is_split)
+        self.supervisor.end(failed)
+        if job.is_split and state:
+            self.supervisor.run_after_job(state.join)
+        else:
+            self.split_state = None
         while self.afterwards:
             self.afterwards.popitem()[1]()
 

@@ -42,6 +42,8 @@ class Report(NamedTuple):
     agreements: int = 0
     # How many steps of hvdnb.progress loops the rank has come to.
     loop_steps: int = 0
+    # Whether the rank has ended the job with only a part of an optimizer's state.
+    is_split: int = 0
 
 
 @dataclass

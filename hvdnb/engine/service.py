@@ -13,6 +13,7 @@ import numpy as np
 from hvdnb import serialization
 from hvdnb.engine import stacks, uncounted
 from hvdnb.engine.context import Worker
+from hvdnb.engine.inbox import Inbox, spread
 from hvdnb.engine.output import OutputPump
 from hvdnb.engine.pushed_code import PushedCode
 from hvdnb.engine.referee import Phase
@@ -25,7 +26,6 @@ from hvdnb.serialization import variables
 from hvdnb.shortcut import Shortcut
 
 Answer = tuple[dict[str, Any], list[memoryview]]
-_MPI_PIECE = 1024**3  # MPI counts in 32 bits.
 
 
 class Service:
@@ -45,9 +45,9 @@ class Service:
         self._pump = pump
         self._comm = comm
         self._facts = facts
+        self._is_first_on_host = facts["local_rank"] == 0 or worker.rank == 0
         self._files = files
-        self._inbox = np.empty(0, np.uint8)
-        self._inbox_sizes: list[int] = []
+        self._inbox = Inbox()
         self._outbox: list[memoryview] = []
         self._timeline: dict[str, Any] = {}
         self._pushed = PushedCode(shell.namespace)
@@ -105,14 +105,15 @@ class Service:
         if sizes:
             self.discard()
             total = sum(map(serialization.padded, sizes))
-            serialization.check_memory(total * self._facts["local_size"], "The workers")
-            self._inbox, self._inbox_sizes = np.empty(total, np.uint8), sizes
+            serialization.check_memory(total, "The workers")
+            self._inbox = Inbox(sizes, is_for_host=self._worker.rank == 0)
+        room = self._inbox.data[offset:]
         if shared:
             way, slot, length = shared
-            if not Shortcut(*way).take(slot, self._inbox.data[offset : offset + length]):
+            if not Shortcut(*way).take(slot, room.data[:length]):
                 raise UsageError("The notebook's shared memory has gone. Send the data again.")
         else:
-            self._inbox[offset : offset + len(buffers[0])] = np.frombuffer(buffers[0], np.uint8)
+            room[: len(buffers[0])] = np.frombuffer(buffers[0], np.uint8)
         return {}, []
 
     def download(self, part: int, offset: int) -> Answer:
@@ -124,7 +125,7 @@ class Service:
         return recorded, []
 
     def discard(self) -> Answer:
-        self._inbox, self._inbox_sizes, self._outbox = np.empty(0, np.uint8), [], []
+        self._inbox, self._outbox = Inbox(), []
         return {}, []
 
     async def job(self, job: str, ranks: list[int], task: str, **arguments: Any) -> Answer:
@@ -159,8 +160,7 @@ class Service:
                 stacks.describe_failure(error, state.released, self._shell.was_interrupted)
             )
         code_ended = time.monotonic_ns()
-        supervisor.end(failed)
-        worker.finish()
+        worker.finish(failed)
         self._timeline = worker.recording.finish(code_ended) if worker.recording else {}
         worker.recording = None
         self._pump.close()
@@ -172,14 +172,11 @@ class Service:
 
     def _take_input(self, shared_sizes: list[int] | None) -> list[memoryview]:
         """Input for all ranks has crossed from the notebook once, and goes on by MPI."""
-        inbox, sizes = self._inbox, shared_sizes or self._inbox_sizes
+        inbox = self._inbox
         self.discard()
         if shared_sizes:
-            if self._comm.rank > 0:
-                inbox = np.empty(sum(map(serialization.padded, sizes)), np.uint8)
-            for start in range(0, len(inbox), _MPI_PIECE):
-                self._comm.Bcast(inbox[start : start + _MPI_PIECE])
-        return serialization.split(inbox.data, sizes)
+            return spread(inbox, shared_sizes, self._comm, self._is_first_on_host)
+        return inbox.parts()
 
     async def _run(self, task: str, parts: list[memoryview], **arguments: Any) -> None:
         if task == "cell":

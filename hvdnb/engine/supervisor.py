@@ -46,6 +46,8 @@ class JobState:
     training: bool = False
     loop_steps: int = 0
     last_loop_step: int | None = None
+    # Whether this rank ended with a part of an optimizer's state. Once it is over: any rank.
+    is_split: bool = False
     # What training is doing, for the report of a stall.
     activity: str = ""
     set_request: _SetRequest | None = None
@@ -80,6 +82,16 @@ class Supervisor:
         self.job.phase = Phase.FAILED if failed else Phase.DONE
         self.job.changed.set()
         self.job.over.wait()
+
+    def run_after_job(self, work: Callable[[], None]) -> None:
+        """All ranks call this, for collectives that must not depend on how the job ended."""
+        self.begin(JobState(self.job.id))
+        try:
+            work()
+        except (Exception, KeyboardInterrupt):
+            self.end(failed=True)
+        else:
+            self.end(failed=False)
 
     def waited_seconds(self) -> float:
         """For how long, in all, this rank has waited for others."""
@@ -155,6 +167,7 @@ class Supervisor:
                 signal.pthread_kill(stacks.MAIN_THREAD, signal.SIGINT)
         self.agreement.settle(max(report.agreements for report in reports))
         job.interrupted = referee.interrupted_at is not None
+        job.is_split = any(report.is_split for report in reports)
         job.over.set()
         self._runtime.stop()
 
@@ -200,6 +213,7 @@ class Supervisor:
             interrupts=min(job.interrupts, 1) if is_batch_job() else job.interrupts,
             agreements=self.agreement.count,
             loop_steps=job.loop_steps,
+            is_split=job.is_split,
         )
 
     def _is_computing(self) -> bool:

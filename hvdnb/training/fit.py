@@ -25,6 +25,7 @@ from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_o
 from hvdnb.training.data.ownership import Request, check_no_leak
 from hvdnb.training.evaluation import require_compiled
 from hvdnb.training.loop import Loop, Plan
+from hvdnb.training.sharded_update import check_can_shard
 from hvdnb.training.validation import Validation
 
 
@@ -53,6 +54,7 @@ def fit(
     parse: Any = None,
     data: str | None = None,
     verify: bool | None = None,
+    shard_optimizer: bool = False,
 ) -> Any:
     """`model.fit` on all ranks, with the result of one process at `batch_size` times their number.
 
@@ -66,12 +68,15 @@ def fit(
         Without it, the rows decide.
     verify: whether to compare a few steps with one process first. By default that is done once,
         if the model holds your own code or carries state.
+    shard_optimizer: during the fit, each rank holds and updates its part of the optimizer's state.
     """
     require_compiled(model)
     if process_set_of(model).process_set_id != 0:
         raise UsageError("hvdnb.fit trains on all ranks. For a process set, use model.fit.")
     if checkpoint is None and checkpoint_every is not None:
         raise UsageError("checkpoint_every needs a folder: add checkpoint=DIR.")
+    if unfinished := worker().split_state:  # A fit in this cell may have broken off.
+        unfinished.join()
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, checkpoint_every, model)
     arguments = {
         "x": x,
@@ -91,7 +96,8 @@ def fit(
         "validation_batch_size": validation_batch_size,
         "validation_freq": validation_freq,
     }
-    run = partial(_fit, model, checkpoints, warmup_epochs, parse, stated_ownership(data), verify)
+    stated = stated_ownership(data)
+    run = partial(_fit, model, checkpoints, warmup_epochs, parse, stated, verify, shard_optimizer)
     with checkpoints or nullcontext():
         return overrides.call(model, "fit", overrides.given(fit, arguments), run)
 
@@ -103,6 +109,7 @@ def _fit(
     parse: Any,
     stated: str | None,
     verify: bool | None,
+    shard_optimizer: bool,
     x: Any = None,
     y: Any = None,
     batch_size: int | None = None,
@@ -121,7 +128,7 @@ def _fit(
     validation_freq: int | list[int] = 1,
 ) -> Any:
     """Takes the arguments of Keras's `fit`, as a model's own `fit` may have changed them."""
-    epochs, initial_epoch, shuffle, class_weight, validation_split, warmup_epochs = (
+    epochs, initial_epoch, shuffle, class_weight, validation_split, warmup_epochs, shards = (
         settings.of_rank_0(
             epochs=epochs,
             initial_epoch=initial_epoch,
@@ -129,8 +136,11 @@ def _fit(
             class_weight=class_weight,
             validation_split=0.0 if validation_data is not None else validation_split,
             warmup_epochs=warmup_epochs,
+            shard_optimizer=bool(shard_optimizer),
         ).values()
     )
+    if shards:
+        check_can_shard(model)
     callbacks = _own_callbacks(callback_rules.as_list(callbacks))
     request = Request(stated=stated, steps=steps_per_epoch, epochs=epochs)
     feed = make_feed(model, x, y, sample_weight, batch_size, parse, request, shuffled=shuffle)
@@ -178,6 +188,7 @@ def _fit(
         validation=validation,
         verbose=verbose,
         verify=verify,
+        shards_optimizer=shards and worker().size > 1,
     )
     try:
         return Loop(model, plan, state, callbacks, checkpoints).run(resumes=saved is not None)

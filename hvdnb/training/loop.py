@@ -22,6 +22,7 @@ from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.keras_methods import CHANGED_ON_ONE_RANK
 from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks, training
 from hvdnb.training.progress import Reporter
+from hvdnb.training.sharded_update import Shards
 from hvdnb.training.stepper import Stepper, any_batch
 from hvdnb.training.validation import Validation
 from hvdnb.training.verification import automatic
@@ -43,6 +44,7 @@ class Plan:
     validation: Validation | None
     verbose: Any
     verify: bool | None
+    shards_optimizer: bool
 
 
 class Loop:
@@ -64,6 +66,7 @@ class Loop:
         self._lockstep = Lockstep(model, callbacks)
         self._batches: Iterator[Batch] | None = None
         self._has_validated = False
+        self._shards = Shards(model)
 
     def run(self, resumes: bool) -> Any:
         model, plan, state = self._model, self._plan, self._state
@@ -88,6 +91,7 @@ class Loop:
                 self._checkpoints.restore_callbacks(self._callbacks)
             while state.epoch < plan.epochs and not model.stop_training:
                 logs = self._run_epoch()
+        self._shards.join()
         if state.total_steps > first_step and hasattr(model.optimizer, "finalize_variable_values"):
             model.optimizer.finalize_variable_values(model.trainable_weights)
         self._hooks.on_train_end(logs)
@@ -135,17 +139,24 @@ class Loop:
             )
             if self._weights_sent != len(replicas.weights_of(model)):  # That has built it.
                 self._broadcast()
+            if plan.shards_optimizer:
+                self._shards.split()
+                self._make_stepper()
 
     def _make_stepper(self) -> None:
         model = self._model
-        step = steps.cached(
-            model, "train", lambda: steps.traced(model, steps.distributed_step(model, True))
-        )
+
+        def make() -> steps.StepFunction:
+            return steps.traced(model, steps.distributed_step(model, True))
+
+        # A sharded step holds this fit's parts.
+        step = make() if self._shards.is_split else steps.cached(model, "train", make)
         self._stepper = Stepper(model, step, self._spare)
         self._stepper.class_weight = self._plan.class_weight
 
     def _broadcast(self) -> None:
-        replicas.broadcast_model(self._model)
+        with self._shards.whole():
+            replicas.broadcast_model(self._model)
         replicas.spread_seeds(self._model)
         self._weights_sent: int | None = len(replicas.weights_of(self._model))
 
@@ -169,7 +180,9 @@ class Loop:
         logs = self._stepper.combined_logs(state.metrics)
         replicas.average_statistics(model, self._stepper.rows > 0)
         logs |= self._validate()
-        self._hooks.on_epoch_end(state.epoch, logs)
+        saves = any(isinstance(each, keras.callbacks.ModelCheckpoint) for each in self._callbacks)
+        with self._shards.whole(saves):
+            self._hooks.on_epoch_end(state.epoch, logs)
         self._reporter.end_epoch(logs)
         if self._plan.verbose == 2:
             values = "  ".join(f"{k} {v:.4g}" for k, v in logs.items() if isinstance(v, float))
@@ -247,6 +260,7 @@ class Loop:
         # At the end of the data a checkpoint would have no step to resume with.
         if agreed.interrupt and (any(agreed.rows) or point == Point.EPOCH_END):
             replicas.average_statistics(self._model, self._stepper.rows > 0)
+            self._shards.join()
             self._save()
             raise KeyboardInterrupt
         return agreed
@@ -266,4 +280,5 @@ class Loop:
             self._model.built = True  # Keras never marks a model without `call`.
             replicas.average_statistics(self._model, self._stepper.rows > 0)
             gain = metrics.total_gain(self._model, self._stepper.rows, state.metrics)
-            self._checkpoints.save(replace(state, metrics=gain or None), self._callbacks)
+            with self._shards.whole(worker().rank == 0):
+                self._checkpoints.save(replace(state, metrics=gain or None), self._callbacks)

@@ -23,6 +23,10 @@ from hvdnb.training.tracing import current_step, current_trial, replace_method
 IS_KERAS_2 = keras.__name__ == "tf_keras"
 _BASES = (keras.optimizers.Optimizer, *([keras.optimizers.legacy.Optimizer] if IS_KERAS_2 else []))
 _applying = threading.local()
+IS_SPLIT = (
+    "This optimizer's state is split among the ranks, by a fit with shard_optimizer=True. It is "
+    "whole again when that fit ends or, if it broke off, when the cell ends."
+)
 
 
 def reducer_of(optimizer: Any) -> Reducer | None:
@@ -32,6 +36,11 @@ def reducer_of(optimizer: Any) -> Reducer | None:
             return reducer
         optimizer = getattr(optimizer, "inner_optimizer", None)
     return None
+
+
+def sharding_of(optimizer: Any) -> Any:
+    """Its ShardedOptimizer, if it has one now."""
+    return vars(getattr(optimizer, "inner_optimizer", optimizer)).get("_hvdnb_sharded")
 
 
 def direct_optimizers(model: Any) -> list[Any]:
@@ -100,7 +109,10 @@ def _update(optimizer: Any, gradients: list, variables: list, apply: Callable[[l
         return None
     _applying.now = True
     try:
-        reducer.update(gradients, variables, observed)
+        if sharded := vars(optimizer).get("_hvdnb_sharded"):
+            sharded.update(reducer, gradients, variables, observed)
+        else:
+            reducer.update(gradients, variables, observed)
     finally:
         _applying.now = False
     return None

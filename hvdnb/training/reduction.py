@@ -1,5 +1,6 @@
 """Combines the ranks' gradients: the one implementation behind optimizers, tapes and fit."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +10,14 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
+from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
+from hvdnb.training.attributes import VARIABLE_TYPES
 from hvdnb.training.tracing import collective, current_share, current_step, ranks_in_step
 
 # Fewer rows of data may hold the same range of ids on all ranks by chance.
 _FEWEST_POSITIONS = 4
+_BUCKET_BYTES = 1024**2
 
 
 def variable_key(variable: Any) -> int:
@@ -71,7 +75,7 @@ class Reducer:
     ) -> None:
         """Calls `apply` with the combined gradients, once in `backward_passes_per_step` calls."""
         if self.backward_passes_per_step == 1:
-            _after(self.reduce(gradients, variables), apply)
+            after(self.reduce(gradients, variables), apply)
             return
         sums = [
             None if gradient is None else self._accumulate(self.weighted(gradient), variable)
@@ -82,7 +86,7 @@ class Reducer:
         def finish() -> None:
             factor = 1 / self.backward_passes_per_step if self.average_aggregated_gradients else 1.0
             totals = [None if s is None else _scaled(s.read_value(), factor) for s in sums]
-            _after(self._combine(totals, variables), apply)
+            after(self._combine(totals, variables), apply)
             self.forget_passes()
 
         tf.cond(self._passes.assign_add(1) >= self.backward_passes_per_step, finish, lambda: None)
@@ -165,7 +169,9 @@ class Reducer:
     def _grouped(
         self, indices: list[int], gradients: Sequence[Any], variables: Sequence[Any]
     ) -> list[list[int]]:
-        """By default one group per type: a collective per gradient costs more than it overlaps."""
+        """Where sending takes the cores that compute, more than one group per type only costs."""
+        if self.groups in (None, 0) and worker().sends_while_computing:
+            return _buckets(indices, gradients, variables)
         listed = self.groups if isinstance(self.groups, list) else []
         numbers = {variable_key(v): number for number, group in enumerate(listed) for v in group}
         count = self.groups if isinstance(self.groups, int) else 0
@@ -205,6 +211,22 @@ class Reducer:
         return tf.IndexedSlices(values, indices, slices.dense_shape)
 
 
+def _buckets(
+    indices: list[int], gradients: Sequence[Any], variables: Sequence[Any]
+) -> list[list[int]]:
+    """From the last weight to the first, which is how the backward pass yields their gradients."""
+    groups, number, filled = defaultdict(list), 0, 0
+    for index in reversed(indices):
+        dtype = gradients[index].dtype
+        groups[number, dtype].append(index)
+        # A source that is no variable may have another size on each rank's trace.
+        if isinstance(variables[index], VARIABLE_TYPES):
+            filled += math.prod(variables[index].shape) * dtype.size
+        if filled >= _BUCKET_BYTES:
+            number, filled = number + 1, 0
+    return list(groups.values())
+
+
 def _is_kernel(variable: Any) -> bool:
     return bool(re.search(r"(^|/)kernel(:0)?$", getattr(variable, "name", "")))
 
@@ -241,7 +263,7 @@ def _put_back(gradient: Any, part: Any, total: Any) -> Any:
     return tf.IndexedSlices(total, gradient.indices, gradient.dense_shape)
 
 
-def _after(gradients: list[Any], apply: Callable[[list], Any]) -> None:
+def after(gradients: list[Any], apply: Callable[[list], Any]) -> None:
     # If the reduction fails, not even the step counter may move.
     tensors = [getattr(g, "values", g) for g in gradients if g is not None]
     with tf.control_dependencies(tensors):

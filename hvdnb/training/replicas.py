@@ -18,10 +18,12 @@ from hvdnb.training.layer_constants import LEARNED, Constant, constants_of
 from hvdnb.training.optimizer_alignment import build_alike
 from hvdnb.training.optimizers import (
     IS_KERAS_2,
+    IS_SPLIT,
     direct_optimizers,
     optimizer_variables,
     optimizers_of,
     reducer_of,
+    sharding_of,
 )
 from hvdnb.training.reduction import variable_key
 from hvdnb.training.steps import forget_traces
@@ -102,6 +104,8 @@ def broadcast_model(
     """Weights and optimizer state, which a failed fit may have left different."""
     optimizers = build_alike(model, process_set)
     for optimizer in optimizers:
+        if (sharded := sharding_of(optimizer)) and sharded.is_split:
+            raise UsageError(IS_SPLIT)
         if reducer := reducer_of(optimizer):
             reducer.forget_passes()
     variables = shared_weights(model, local)

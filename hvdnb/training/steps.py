@@ -11,7 +11,7 @@ from hvdnb.engine.context import note
 from hvdnb.training.batch_statistics import ignored_class
 from hvdnb.training.data.arrays import batch_rows
 from hvdnb.training.direct_calls import DirectCalls
-from hvdnb.training.optimizers import IS_KERAS_2, apply_unreduced, reducer_of
+from hvdnb.training.optimizers import IS_KERAS_2, apply_unreduced, reducer_of, sharding_of
 from hvdnb.training.reduction import Reducer
 from hvdnb.training.tracing import Step, within
 from hvdnb.training.verification import suspects
@@ -95,7 +95,10 @@ def _split_for_xla(
             note_xla_off("the model's layers or loss need a collective")
             return plain(data, share)
         logs, gradients = compute(data, share)
-        if gradients:
+        if gradients and sharding_of(model.optimizer):  # Its update holds collectives.
+            with within(Step(share, reducer)):
+                model.optimizer.apply(gradients, variables)
+        elif gradients:
             with within(Step(share)):
                 reducer.update(gradients, variables, apply)
         return logs

@@ -40,7 +40,7 @@ def assemble(
     from hvdnb.engine.lifecycle import Lifecycle
     from hvdnb.engine.runtime import Runtime, tune_fusion
     from hvdnb.engine.supervisor import Supervisor
-    from hvdnb.training import horovod_names
+    from hvdnb.training import horovod_names, single_row_convolutions
 
     gc.freeze()
     gc.enable()
@@ -49,11 +49,14 @@ def assemble(
     notes += tune_fusion(runtime, bool(placement.gpu), spans_hosts, our_cycle_time)
     supervisor = Supervisor(world, runtime, publish, spec.strategy == "tf")
     worker = context.Worker(world.rank, world.size, spec, supervisor, publish, folder)
+    worker.sends_while_computing = spans_hosts or all(world.allgather(bool(placement.gpu)))
     context.set_worker(worker)
     runtime.start()
     Lifecycle(runtime, supervisor).install()
     runtime.stop()
     names = {"hvd": horovod_names.install(), "hvdnb": hvdnb}
+    if frameworks.lacks_single_row_kernels(placement):
+        single_row_convolutions.install()
     names |= frameworks.strategy_names(spec, world, address)
     frameworks.seed(spec)  # Last, since loading a library may draw numbers.
     return Rank(worker, runtime, names, notes)

@@ -82,7 +82,7 @@ def _serve(
     facts = {
         "rank": hvd.rank(),
         "size": hvd.size(),
-        "local_size": hvd.local_size(),
+        "local_rank": hvd.local_rank(),
         "notes": notes,
         "keras": keras_version(),
     }

@@ -28,7 +28,7 @@ def configure(spec: ClusterSpec, placement: Placement, world: Any, address: str)
 def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
     """The part of `configure` that needs no other rank."""
     allocator.keep_freed_memory()
-    if not placement.gpu and _has_avx2():
+    if not placement.gpu and "avx2" in _cpu_flags():
         # TensorFlow uses these kernels by default only on newer CPUs.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.update(
@@ -60,10 +60,20 @@ def seed(spec: ClusterSpec) -> None:
         keras.utils.set_random_seed(spec.seed)
 
 
-def _has_avx2() -> bool:
+def lacks_single_row_kernels(placement: Placement) -> bool:
+    """Whether oneDNN is in use without AVX-512."""
+    if placement.gpu or os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0").lower() in ("0", "false"):
+        return False
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    is_limited = limit.upper().startswith(("SSE", "AVX")) and "512" not in limit
+    flags = _cpu_flags()
+    return "avx2" in flags and ("avx512bw" not in flags or is_limited)
+
+
+def _cpu_flags() -> list[str]:
     with suppress(OSError), open("/proc/cpuinfo", errors="replace") as info:
-        return "avx2" in next((line.split() for line in info if line.startswith("flags")), ())
-    return False
+        return next((line.split() for line in info if line.startswith("flags")), [])
+    return []
 
 
 def pin_gpu(config: Any, placement: Placement) -> list[str]:

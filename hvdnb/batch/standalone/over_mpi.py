@@ -126,8 +126,7 @@ class MpiGroup(Group):
                 uncounted.abort_strategy()
             outcome.failure = stacks.describe_failure(error, state.released, self._was_interrupted)
             self._give_up_in(self._spec.restart_after)
-        self._supervisor.end(outcome.failure is not None)
-        self._worker.finish()
+        self._worker.finish(outcome.failure is not None)
         self._give_up_at = float("inf")
         self._show_progress(final=True)
         self._is_in_step = False
