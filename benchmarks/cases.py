@@ -1,9 +1,33 @@
-"""What the training benchmark trains, and for how many steps a worker at a turn."""
+"""What the benchmarks train, and for how many steps a worker at a turn."""
 
-from hvdnb.bench.workload import Workload
+from typing import NamedTuple
 
-WORKLOADS = {name: Workload(name) for name in ("wide-conv", "deep-conv", "dense")}
-WORKLOADS["resnet50"] = Workload("resnet50", batch_size=4)
-STEPS = {"wide-conv": 60, "deep-conv": 100, "dense": 600, "resnet50": 2}
+
+class Case(NamedTuple):
+    batch_size: int
+    steps: int
+    # Else SGD with momentum.
+    uses_adam: bool = False
+
+
+SMALL = {"wide-conv": Case(64, 40), "deep-conv": Case(64, 60), "dense": Case(64, 400)}
+REAL = {
+    "resnet50": Case(4, 2),
+    "transformer": Case(16, 10, True),
+    "recommender": Case(256, 60, True),
+    "lstm": Case(32, 20, True),
+    "unet": Case(1, 10, True),
+}
+# At 1 Gbit/s, its gradients take about as long to send as to compute.
+CASES = SMALL | REAL | {"mlp": Case(512, 8)}
 # A prediction's steps are quicker, so it takes this many times more.
 PREDICTION_LENGTH = 3
+
+PIPELINES = (
+    "image_dataset_from_directory",
+    "shuffle,map",
+    "map,shuffle",
+    "TFRecords",
+    "interleave",
+)
+IMAGES, FOLDER_VARIABLE = 1024, "BENCHMARK_IMAGES"

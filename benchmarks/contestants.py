@@ -17,40 +17,43 @@ from hvdnb.toolchain import find_mpi
 from hvdnb.toolchain.guard import guard_settings
 
 _SCRIPT = Path(__file__).with_name("baseline.py")
-# What hvdnb sets that also speeds up a process on its own.
-_ONE_PROCESS_TUNING = {
-    "TF_ENABLE_ONEDNN_OPTS": "1",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "MALLOC_TOP_PAD_": str(64 << 20),
-}
 
 
 class Baseline:
-    """`kind` is horovod, mirrored, one (process), alone (no communication) or tuned (alone)."""
+    """`kind` is horovod, mirrored, one (process), alone (no communication) or tuned (alone).
 
-    def __init__(self, kind: str, cores: Sequence[Sequence[int]], cleanup: ExitStack) -> None:
+    `one` and `tuned` have hvdnb's settings. Only Horovod runs on `hosts`, if there are any.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        cores: Sequence[Sequence[int]],
+        cleanup: ExitStack,
+        hosts: str | None = None,
+        ssh_args: str | None = None,
+    ) -> None:
         self._kind = kind
         self._log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        self._ranks: list[int] = []
         command = [sys.executable, str(_SCRIPT), kind, str(len(cores))]
         if kind == "horovod":
-            mpi = find_mpi()
-            launches = [([mpi.mpiexec, "-n", str(len(cores)), *command], mpi.environment)]
+            launches = [_mpi_launch(len(cores), command, hosts, ssh_args)]
         elif kind == "one":
             launches = [(command, {})]
         else:
-            hosts = {"worker": [f"127.0.0.1:{_free_port()}" for _ in cores]}
+            cluster = {"worker": [f"127.0.0.1:{_free_port()}" for _ in cores]}
             launches = [
                 (
                     ["taskset", "-c", ",".join(map(str, cpus)), *command],
-                    {"TF_CONFIG": json.dumps({"cluster": hosts, "task": _task(rank)})},
+                    {"TF_CONFIG": json.dumps({"cluster": cluster, "task": _task(rank)})},
                 )
                 for rank, cpus in enumerate(cores)
             ]
-        # The guard only keeps MPI's and gRPC's ports off the network.
-        common = os.environ | guard_settings() | {"CUDA_VISIBLE_DEVICES": ""}
-        common |= _ONE_PROCESS_TUNING if kind == "tuned" else {}
+        # The guard only keeps MPI's and gRPC's ports off the network. The test bed has none.
+        common = os.environ | ({} if hosts else guard_settings()) | {"CUDA_VISIBLE_DEVICES": ""}
+        if kind in ("one", "tuned"):
+            common["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         pipes = {"stdin": subprocess.PIPE, "stderr": self._log, "text": True}
         self._processes = [spawn(words, env=common | more, **pipes) for words, more in launches]
         for process in self._processes:
@@ -63,19 +66,34 @@ class Baseline:
         self._set_running(True)
         for process in self._processes:
             print(task, model, file=process.stdin, flush=True)
-        answers = [process.stdout.readline() for process in self._processes]
+        answers = [process.stdout.readline().split() for process in self._processes]
         if not all(answers):
             self._log.seek(0)
             sys.exit(f"The baseline {self._kind} has failed:\n{self._log.read()[-3000:]}")
+        self._ranks = list(map(int, answers[0][1:])) if self._kind == "horovod" else []
         self._set_running(False)
-        rates = [float(answer) for answer in answers]
+        rates = [float(answer[0]) for answer in answers]
         return sum(rates) if self._kind in ("alone", "tuned") else rates[0]
 
     def _set_running(self, is_running: bool) -> None:
-        """Idle, stock Horovod would spin on the others' cores."""
+        """Idle, stock Horovod would spin on the others' cores. The test hosts share process ids."""
         with suppress(psutil.Error):
-            for rank in psutil.Process(self._processes[0].pid).children():
+            for rank in map(psutil.Process, self._ranks):
                 rank.resume() if is_running else rank.suspend()
+
+
+def _mpi_launch(
+    ranks: int, command: list[str], hosts: str | None, ssh_args: str | None
+) -> tuple[list[str], dict[str, str]]:
+    mpi = find_mpi()
+    if not hosts:
+        return [mpi.mpiexec, "-n", str(ranks), *command], mpi.environment
+    # The hosts' sshd has given each a core.
+    words = [mpi.mpiexec, "--host", hosts, "--bind-to", "none"]
+    words += ["--prtemca", "plm_ssh_args", ssh_args or "", "--prtemca", "prte_if_include", "eth0"]
+    words += ["--mca", "btl_tcp_if_include", "eth0"]
+    passed = [*mpi.environment, *(name for name in ("PYTHONPATH",) if name in os.environ)]
+    return [*words, *(word for name in passed for word in ("-x", name)), *command], mpi.environment
 
 
 def _task(rank: int) -> dict[str, object]:

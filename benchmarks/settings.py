@@ -3,15 +3,11 @@
 import argparse
 import contextlib
 import io
-import os
-import shlex
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from training import compare
+import links
+from cases import SMALL
+from rounds import compare
 
 import hvdnb
 
@@ -27,53 +23,35 @@ COMPUTATION = {
     # Any such variable makes hvdnb leave the allocator alone. This is its default value.
     "glibc's allocator": {"env": "MALLOC_PERTURB_=0"},
 }
+# These run on the first cluster.
+TRICKS = ("no direct calls", "no fused update")
 
 
-def measure(variants: dict[str, Any], common: dict[str, Any], repeats: int) -> None:
+def measure(variants: dict[str, Any], common: dict[str, Any], options: argparse.Namespace) -> None:
+    ways = [*variants, *(() if options.hosts else TRICKS)]
     with contextlib.ExitStack() as cleanup:
         clusters = {
-            name: cleanup.enter_context(hvdnb.Cluster(gpus="none", **common, **options))
-            for name, options in variants.items()
+            name: cleanup.enter_context(hvdnb.Cluster(gpus="none", **common, **settings))
+            for name, settings in variants.items()
         }
-        for model in ("wide-conv", "deep-conv", "dense"):
+        for model in SMALL:
 
             def turn(name: str, model: str = model) -> float:
-                source = f"import on_hvdnb; on_hvdnb.turn('hvdnb.fit', {model!r})()"
+                way = f"hvdnb.fit, {name}" if name in TRICKS else "hvdnb.fit"
+                source = f"import on_hvdnb; on_hvdnb.turn({way!r}, {model!r})()"
                 with contextlib.redirect_stderr(io.StringIO()):
-                    return clusters[name].run(source)[0]
+                    return clusters.get(name, clusters["hvdnb"]).run(source)[0]
 
-            table = compare(tuple(variants), turn, repeats)
-            print(f"{model}, {repeats} rounds\n{table}\n", flush=True)
-
-
-def on_test_hosts(repeats: int) -> None:
-    """Runs this script on the test bed's login host. Each of its nodes gets a core."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from testbed.hosts import NODES, Hosts
-
-    with tempfile.TemporaryDirectory() as folder, Hosts(folder) as hosts:
-        for node, cpu in zip(NODES, sorted(os.sched_getaffinity(0)), strict=False):
-            hosts.start_sshd(node, [cpu])
-        words = [f"--hosts={':1,'.join(NODES)}:1", f"--ssh-args={shlex.join(hosts.ssh_args)}"]
-        command = hosts.command("login", sys.executable, __file__, f"--repeats={repeats}", *words)
-        subprocess.run(command, check=True)
+            table = compare(ways, turn, options.repeats)
+            print(f"{model}, {options.repeats} rounds\n{table}\n", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--hosts", help="ssh hosts, in place of two local workers")
-    parser.add_argument("--ssh-args")
-    parser.add_argument("--test-hosts", action="store_true", help="use tests/testbed; needs root")
-    options = parser.parse_args()
-    if options.test_hosts:
-        on_test_hosts(options.repeats)
-    elif options.hosts:
-        measure(
-            COMMUNICATION, {"hosts": options.hosts, "ssh_args": options.ssh_args}, options.repeats
-        )
-    else:
-        measure(COMMUNICATION | COMPUTATION, {"workers": 2}, options.repeats)
+    parser.add_argument("--repeats", type=int, default=7)
+    options = links.parse(parser)
+    variants = COMMUNICATION if options.hosts else COMMUNICATION | COMPUTATION
+    measure(variants, links.two_workers(options), options)
 
 
 if __name__ == "__main__":

@@ -1,42 +1,45 @@
-"""Data and stopwatches that all the ways share. A *turn* returns images per second."""
+"""Data and stopwatches that all the ways share. A *turn* returns rows per second."""
 
 import time
 from collections.abc import Callable
 from typing import Any
 
+import architectures
 import keras
 import tensorflow as tf
-from cases import STEPS, WORKLOADS
+from cases import CASES
 
 from hvdnb.bench import models
 
 Turn = Callable[[], float]
 
 
-def sgd(kind: type = keras.optimizers.SGD) -> Any:
-    return kind(0.01, momentum=0.9)
+def optimizer(name: str) -> Any:
+    if CASES[name].uses_adam:
+        return keras.optimizers.Adam()
+    return keras.optimizers.SGD(0.01, momentum=0.9)
 
 
 def compiled(name: str, optimizer: Any) -> Any:
-    model = models.build(WORKLOADS[name])
+    model = architectures.build(name)
     model.compile(optimizer, models.loss())
     return model
 
 
 def rows(name: str, workers: int = 1) -> int:
-    return STEPS[name] * WORKLOADS[name].batch_size * workers
+    return CASES[name].steps * CASES[name].batch_size * workers
 
 
-def images(name: str, workers: int = 1) -> Any:
-    return models.random_images(WORKLOADS[name], rows(name, workers))
+def arrays(model: Any, name: str, workers: int = 1, seed: int = 0) -> Any:
+    return architectures.random_data(model, rows(name, workers), seed)
 
 
-def batches(name: str, workers: int = 1) -> Any:
+def batches(model: Any, name: str, workers: int = 1, seed: int = 0) -> Any:
     """Ready in memory. Keras's own pipeline for arrays autotunes, which stalls it at times."""
     options = tf.data.Options()
     options.autotune.enabled = False
-    dataset = tf.data.Dataset.from_tensor_slices(images(name, workers))
-    return dataset.batch(WORKLOADS[name].batch_size * workers).cache().with_options(options)
+    dataset = tf.data.Dataset.from_tensor_slices(arrays(model, name, workers, seed))
+    return dataset.batch(CASES[name].batch_size * workers).cache().with_options(options)
 
 
 def timed_call(call: Callable[[], Any], count: int) -> Turn:

@@ -1,77 +1,72 @@
-"""Training and prediction with hvdnb, in a real kernel with the widget on, beside the baselines.
-
-The ways take turns, in a new order each round, so that a machine's drift affects them alike.
-"""
+"""Training and prediction with hvdnb, in a real kernel with the widget on, beside the baselines."""
 
 import argparse
-import random
-from collections.abc import Callable
+import shlex
 from contextlib import ExitStack
-from statistics import median
+from functools import partial
 
-from cases import WORKLOADS
+import links
+from cases import CASES, REAL, SMALL
 from contestants import Baseline
-from kernel import open_notebook, ratio
+from kernel import Notebook, open_notebook
+from rounds import compare
 
-from hvdnb.values import format_table
-
-STOCK, LIMIT, TUNED_LIMIT = "stock Horovod", "no communication", "no communication, tuned"
-BASELINES = {
-    STOCK: "horovod",
-    "MultiWorkerMirroredStrategy": "mirrored",
-    "one process": "one",
-    LIMIT: "alone",
-    TUNED_LIMIT: "tuned",
-}
-FIT_WAYS = ("hvdnb.fit", "hvdnb.fit, no widget", "bare loop", "model.fit", *BASELINES)
-# ResNet-50 takes seconds a step, so only what its target needs takes part.
-RESNET_WAYS = ("hvdnb.fit", STOCK, LIMIT, TUNED_LIMIT)
+STOCK, ONE, MIRRORED = "stock Horovod", "one process", "MultiWorkerMirroredStrategy"
+LIMIT, UNTUNED = "no communication", "no communication, untuned"
+BASELINES = {STOCK: "horovod", MIRRORED: "mirrored", ONE: "one", LIMIT: "tuned", UNTUNED: "alone"}
+FIT, SHARDED, ONE_GROUP = "hvdnb.fit", "hvdnb.fit, sharded", "hvdnb.fit, one group"
+OF_SMALL_MODELS = ("hvdnb.fit, no widget", "bare loop", "model.fit", MIRRORED)
+FIT_WAYS = (FIT, SHARDED, ONE_GROUP, STOCK, ONE, LIMIT, UNTUNED, *OF_SMALL_MODELS)
 
 
-def compare(ways: tuple[str, ...], turn: Callable[[str], float], repeats: int) -> str:
-    for way in ways:
-        turn(way)  # Loading and tracing, one way at a time.
-    rates: dict[str, list[float]] = {way: [] for way in ways}
-    for number in range(repeats):
-        for way in random.Random(number).sample(ways, len(ways)):
-            rates[way].append(turn(way))
-    rows = [
-        (way, f"{median(rates[way]):,.1f}", ratio(rates[ways[0]], rates[way]) * (way != ways[0]))
-        for way in ways
-    ]
-    return format_table([("", "images/s", f"{ways[0]} over this"), *rows])
+def tasks_of(model: str, options: argparse.Namespace) -> dict[str, tuple[str, ...]]:
+    if options.ways or options.quick:
+        return {"fit": tuple(options.ways or (FIT, STOCK, LIMIT))}
+    if options.hosts:
+        return {"fit": (FIT, ONE_GROUP, STOCK, LIMIT)}
+    ways = (FIT, SHARDED, STOCK, ONE, LIMIT, UNTUNED)
+    if model in SMALL:
+        return {"fit": ways + OF_SMALL_MODELS, "predict": ("hvdnb.predict", LIMIT, UNTUNED)}
+    return {"fit": ways}
+
+
+class Contest:
+    """Starts each baseline at its first turn."""
+
+    def __init__(self, notebook: Notebook, options: argparse.Namespace, cleanup: ExitStack) -> None:
+        self._notebook, self._options, self._cleanup = notebook, options, cleanup
+        place = f"-n {options.workers}"
+        if options.hosts:
+            place = shlex.join([f"--hosts={options.hosts}", f"--ssh-args={options.ssh_args}"])
+        notebook.run(f"%load_ext hvdnb\n%hvd start {place} --gpus none")
+        cleanup.callback(notebook.run, "%hvd stop")
+        self._cores = notebook.run("import hvdnb", "[p.cpus for p in hvdnb.current()._placements]")
+        self._baselines: dict[str, Baseline] = {}
+
+    def turn(self, task: str, model: str, way: str) -> float:
+        if way not in BASELINES:
+            cell = f"%%hvd -o rate\nimport on_hvdnb\nrate = on_hvdnb.turn({way!r}, {model!r})()"
+            return self._notebook.run(cell, "rate")
+        if way not in self._baselines:
+            place = (self._options.hosts, self._options.ssh_args)
+            self._baselines[way] = Baseline(BASELINES[way], self._cores, self._cleanup, *place)
+        return self._baselines[way].turn(task, model)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=9)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int)
+    parser.add_argument("--models", nargs="+", choices=CASES)
     parser.add_argument("--ways", nargs="+", choices=FIT_WAYS, help="the first is compared")
-    options = parser.parse_args()
+    parser.add_argument("--quick", action="store_true", help="five models, three ways, two rounds")
+    options = links.parse(parser)
+    repeats = options.repeats or (2 if options.quick else 7)
     with ExitStack() as cleanup:
-        notebook = cleanup.enter_context(open_notebook())
-        notebook.run(f"%load_ext hvdnb\n%hvd start -n {options.workers} --gpus none")
-        cleanup.callback(notebook.run, "%hvd stop")
-        cores = notebook.run("import hvdnb", "[p.cpus for p in hvdnb.current()._placements]")
-        baselines: dict[str, Baseline] = {}
-
-        def turn(way: str, task: str, model: str) -> float:
-            if way not in BASELINES:
-                cell = f"%%hvd -o rate\nimport on_hvdnb\nrate = on_hvdnb.turn({way!r}, {model!r})()"
-                return notebook.run(cell, "rate")
-            if way not in baselines:
-                baselines[way] = Baseline(BASELINES[way], cores, cleanup)
-            return baselines[way].turn(task, model)
-
-        for model in options.models:
-            is_small = model != "resnet50"
-            tasks = {"fit": tuple(options.ways or (FIT_WAYS if is_small else RESNET_WAYS))}
-            if is_small and not options.ways:
-                tasks["predict"] = ("hvdnb.predict", LIMIT, TUNED_LIMIT)
-            for task, ways in tasks.items():
-                repeats = options.repeats if is_small else -(-options.repeats // 2)
-                table = compare(ways, lambda w, t=task, m=model: turn(w, t, m), repeats)
+        contest = Contest(cleanup.enter_context(open_notebook()), options, cleanup)
+        for model in options.models or (REAL if options.quick else CASES):
+            for task, ways in tasks_of(model, options).items():
+                table = compare(ways, partial(contest.turn, task, model), repeats)
                 print(f"{task} {model}, {repeats} rounds\n{table}\n", flush=True)
 
 

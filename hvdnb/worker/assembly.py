@@ -40,7 +40,7 @@ def assemble(
     from hvdnb.engine.lifecycle import Lifecycle
     from hvdnb.engine.runtime import Runtime, tune_fusion
     from hvdnb.engine.supervisor import Supervisor
-    from hvdnb.training import horovod_names, single_row_convolutions
+    from hvdnb.training import horovod_names
 
     gc.freeze()
     gc.enable()
@@ -55,8 +55,6 @@ def assemble(
     Lifecycle(runtime, supervisor).install()
     runtime.stop()
     names = {"hvd": horovod_names.install(), "hvdnb": hvdnb}
-    if frameworks.lacks_single_row_kernels(placement):
-        single_row_convolutions.install()
     names |= frameworks.strategy_names(spec, world, address)
     frameworks.seed(spec)  # Last, since loading a library may draw numbers.
     return Rank(worker, runtime, names, notes)

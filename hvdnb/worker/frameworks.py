@@ -27,10 +27,10 @@ def configure(spec: ClusterSpec, placement: Placement, world: Any, address: str)
 
 def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
     """The part of `configure` that needs no other rank."""
-    allocator.keep_freed_memory()
-    if not placement.gpu and "avx2" in _cpu_flags():
-        # TensorFlow uses these kernels by default only on newer CPUs.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if placement.gpu:
+        allocator.keep_freed_memory()
+    else:
+        tune_for_cpu()
     os.environ.update(
         # Horovod's collectives are TensorFlow operations, whatever ~/.keras prefers.
         KERAS_BACKEND="tensorflow",
@@ -49,7 +49,10 @@ def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
     threading = tf.config.threading
     threading.set_intra_op_parallelism_threads(int(os.environ["TF_NUM_INTRAOP_THREADS"]))
     threading.set_inter_op_parallelism_threads(int(os.environ["TF_NUM_INTEROP_THREADS"]))
-    return pin_gpu(tf.config, placement) if placement.gpu else []
+    if placement.gpu:
+        return pin_gpu(tf.config, placement)
+    repair_cpu_kernels()
+    return []
 
 
 def seed(spec: ClusterSpec) -> None:
@@ -60,14 +63,22 @@ def seed(spec: ClusterSpec) -> None:
         keras.utils.set_random_seed(spec.seed)
 
 
-def lacks_single_row_kernels(placement: Placement) -> bool:
-    """Whether oneDNN is in use without AVX-512."""
-    if placement.gpu or os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0").lower() in ("0", "false"):
-        return False
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
-    is_limited = limit.upper().startswith(("SSE", "AVX")) and "512" not in limit
-    flags = _cpu_flags()
-    return "avx2" in flags and ("avx512bw" not in flags or is_limited)
+def tune_for_cpu() -> None:
+    """Before TensorFlow loads."""
+    allocator.keep_freed_memory()
+    if "avx2" in _cpu_flags():
+        # TensorFlow uses these kernels by default only on newer CPUs.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+def repair_cpu_kernels() -> None:
+    uses_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0").lower() not in ("0", "false")
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()
+    is_limited = limit.startswith(("SSE", "AVX")) and "512" not in limit
+    if uses_onednn and ("avx512bw" not in _cpu_flags() or is_limited):
+        from hvdnb.worker import single_row_convolutions
+
+        single_row_convolutions.install()
 
 
 def _cpu_flags() -> list[str]:

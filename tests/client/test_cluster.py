@@ -118,6 +118,35 @@ def test_a_large_push_goes_by_shared_memory_or_else_by_the_controller(
     assert cluster.run(check) == [("first", True)] * 2
 
 
+@pytest.mark.xdist_group("training")
+def test_the_workers_of_a_host_share_a_pushed_array_until_one_writes(clusters):
+    cluster, array = clusters(4), np.arange(25_000_000.0)
+    cluster.run("import psutil; from hvdnb.engine.allocator import release")
+    memory = "release(); psutil.Process().memory_full_info().pss"
+    before = sum(cluster.run(memory))
+    cluster.push(large=array)
+    assert cluster.run("large.sum()") == [array.sum()] * 4
+    assert 0.9 < (sum(cluster.run(memory)) - before) / array.nbytes < 1.3
+    cluster.run("if r != 2: large[r] = -1")
+    firsts = [[-1, 1, 2, 3], [0, -1, 2, 3], [0, 1, 2, 3], [0, 1, 2, -1]]
+    assert cluster.run("large[:4].tolist()") == firsts
+    held = "del large; 'memfd:hvdnb' in open('/proc/self/maps').read()"
+    assert cluster.run(held) == [False] * 4
+
+
+def test_a_worker_that_cannot_reach_the_shared_array_gets_its_own(cluster):
+    cluster.run(
+        "from unittest import mock\n"
+        "barred = mock.patch('hvdnb.engine.inbox._Address.map_privately', return_value=None)\n"
+        "barred.start() and None"
+    )
+    try:
+        cluster.push(large=np.arange(1_000_000))
+    finally:
+        cluster.run("barred.stop()")
+    assert cluster.run("large += r; int(globals().pop('large')[-1])") == [999_999, 1_000_000]
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.long
 def test_an_array_over_2_gib(cluster):

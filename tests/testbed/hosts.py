@@ -137,6 +137,11 @@ class Hosts:
         for host in self._hosts.values():
             _configure(host, "ip neighbour flush dev eth0")
 
+    def limit_rate(self, name, rate):
+        """Of what that host sends, such as "1gbit"."""
+        script = 'tc qdisc replace dev eth0 root tbf rate "$rate" burst 128kb latency 100ms'
+        _configure(self._hosts[name], script, rate=rate)
+
     def start_sshd(self, name, cpus=None):
         """Replaces the one that runs, if any. Its sessions inherit `cpus` as their affinity."""
         self.stop_sshd(name)

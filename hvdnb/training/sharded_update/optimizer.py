@@ -156,7 +156,7 @@ class ShardedOptimizer:
             clipped[index] = gradient * factor
         return clipped
 
-    def _original(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _original(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(type(self._optimizer), name)(self._optimizer, *args, **kwargs)
 
     def _add_slot(self, variable: Any) -> None:

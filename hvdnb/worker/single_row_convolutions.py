@@ -13,8 +13,6 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import gen_nn_ops
 
-from hvdnb.training.tracing import replace_method
-
 # What these trace runs elsewhere, where the usual operation is the best one.
 _EXPORTERS = ("keras.src.export", "tensorflow.python.saved_model", "tensorflow.lite", "tf2onnx")
 
@@ -64,4 +62,4 @@ def _hook(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    replace_method(gen_nn_ops, "conv2d", _hook)
+    gen_nn_ops.conv2d = tf.autograph.experimental.do_not_convert(_hook(gen_nn_ops.conv2d))
