@@ -1,4 +1,4 @@
-"""Image pipelines that are bound by decoding: two workers, beside one and beside sharding by hand."""
+"""Image pipelines that are bound by decoding: two workers, one worker, and sharding by hand."""
 
 import argparse
 import contextlib

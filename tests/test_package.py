@@ -25,7 +25,6 @@ def test_the_notebook_side_loads_neither_tensorflow_nor_mpi():
         "adapt",
         "steps",
         "rank0",
-        "global_batch",
         "once",
         "check_sync",
     ],

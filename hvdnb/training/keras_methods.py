@@ -14,6 +14,7 @@ from hvdnb.training import callback_rules, overrides, random_draws, replicas, ta
 from hvdnb.training.callbacks import BroadcastGlobalVariablesCallback, Logs
 from hvdnb.training.data import file_caches, pipelines
 from hvdnb.training.data.sharding import OVERLAPPING_PARTS
+from hvdnb.training.direct_calls import DirectCalls
 from hvdnb.training.lockstep import Lockstep, Point, training
 from hvdnb.training.optimizers import IS_KERAS_2, optimizers_of, reducer_of
 from hvdnb.training.progress import Reporter
@@ -165,6 +166,23 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
     return history
 
 
+def _calling_directly(
+    model: Any, step: Callable[..., Any], keras_function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Keras's own way from an iterator to a step takes half as long as a small model's step."""
+    direct = DirectCalls(tf.function(step, reduce_retracing=True))
+
+    def train_function(iterator: Any) -> Any:
+        if model.steps_per_execution != 1 or not isinstance(iterator, tf.data.Iterator):
+            return keras_function(iterator)
+        batch = next(iterator)
+        if all(isinstance(part, tf.Tensor) for part in tf.nest.flatten(batch)):
+            return direct(batch)
+        return keras_function([batch])
+
+    return train_function
+
+
 def _hook_make_train_function(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def make_train_function(model: Any, force: bool = False) -> Any:
@@ -173,10 +191,13 @@ def _hook_make_train_function(original: Callable[..., Any]) -> Callable[..., Any
         own = {name: value for name, value in vars(model).items() if name == "train_step"}
         jit_compile = model.jit_compile
         # Keras reads both here and never again. The step does its own compiling.
-        vars(model)["train_step"] = distributed_step(model, reduce_all=False)
+        step = vars(model)["train_step"] = distributed_step(model, reduce_all=False)
         model.jit_compile = False
         try:
-            return original(model, force)
+            original(model, force)
+            if not model.run_eagerly:
+                model.train_function = _calling_directly(model, step, model.train_function)
+            return None
         finally:
             model.jit_compile = jit_compile
             del vars(model)["train_step"]

@@ -75,7 +75,8 @@ def repair_cpu_kernels() -> None:
     uses_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "0").lower() not in ("0", "false")
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()
     is_limited = limit.startswith(("SSE", "AVX")) and "512" not in limit
-    if uses_onednn and ("avx512bw" not in _cpu_flags() or is_limited):
+    flags = _cpu_flags()
+    if uses_onednn and "avx2" in flags and ("avx512bw" not in flags or is_limited):
         from hvdnb.worker import single_row_convolutions
 
         single_row_convolutions.install()

@@ -1,8 +1,8 @@
 """Keeps a convolution on a batch of one row away from oneDNN's reference kernel.
 
 For one row, TensorFlow insists on a layout of the 2-D filter that oneDNN has fast kernels for only
-with AVX-512. Without them it takes over 100 times as long. A 3-D convolution of depth 1 has the same
-result, and TensorFlow leaves its layout to oneDNN.
+with AVX-512. Without them it takes over 100 times as long. A 3-D convolution of depth 1 has the
+same result, and TensorFlow leaves its layout to oneDNN.
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import psutil
 import pytest
 import tensorflow as tf
 from keras import layers, optimizers
@@ -10,6 +11,8 @@ from support import long
 
 import hvdnb
 from hvdnb import CellError
+from hvdnb.engine import allocator
+from hvdnb.engine.context import worker
 
 
 def without_decayed_bias():
@@ -39,7 +42,7 @@ OPTIMIZERS = {
     "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True, epsilon=1e-3),
     "sgd": lambda: optimizers.SGD(0.1),
 }
-QUICK = [*list(OPTIMIZERS)[:7], "ftrl"]
+QUICK = ("clipped by norm", "clipped by global norm", "accumulating", "loss scale")
 
 
 class OwnStep(keras.Sequential):
@@ -94,7 +97,7 @@ def test_each_optimizer_gives_the_weights_and_state_of_one_process(clusters, nam
 
 @pytest.mark.parametrize(
     "options",
-    [{"jit_compile": True}, {"run_eagerly": True}, {"kind": OwnStep}],
+    [long({"jit_compile": True}), {"run_eagerly": True}, {"kind": OwnStep}],
     ids=["xla", "eager", "own step"],
 )
 def test_other_kinds_of_step(clusters, options):
@@ -117,9 +120,8 @@ def test_four_workers_hold_a_quarter_of_adams_state_each(clusters):
 
         def measure(*_):
             sizes.append(sum(variable.numpy().nbytes for variable in model.optimizer.variables))
+            allocator.release()
             memory.append(psutil.Process().memory_info().rss)
-
-        import psutil
 
         for on in (False, True):
             probe = keras.callbacks.LambdaCallback(on_epoch_end=measure)
@@ -148,7 +150,7 @@ def test_what_callbacks_save_and_load(clusters, tmp_path, capsys):
 
         saver = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
         own = keras.callbacks.LambdaCallback(on_train_batch_end=save_and_load)
-        fit(model, callbacks=[saver, *([own] if hvd.rank() == 1 else [])])
+        fit(model, callbacks=[saver, *([own] if worker().rank == 1 else [])])
         return state(model)
 
     assert_replicas(clusters(3).run(train), alone(build()))
@@ -158,7 +160,7 @@ def test_what_callbacks_save_and_load(clusters, tmp_path, capsys):
 
 def test_the_state_is_whole_after_one_rank_has_failed(clusters):
     def fail_in_second_epoch(epoch, logs):
-        if epoch == 1 and hvd.rank() == 1:
+        if epoch == 1 and worker().rank == 1:
             raise RuntimeError("broken off")
 
     cluster = clusters(3)
@@ -186,5 +188,5 @@ def test_an_optimizer_that_needs_whole_weights_is_refused(cluster):
     source = """
 model = keras.Sequential([keras.layers.Dense(1)]); model.compile('lamb', 'mse')
 hvdnb.fit(model, np.eye(4), np.ones(4), shard_optimizer=True)"""
-    with pytest.raises(CellError, match="Lamb may need a whole weight.*Leave out"):
+    with pytest.raises(CellError, match=r"Lamb may need a whole weight.*Leave out"):
         cluster.run(source)

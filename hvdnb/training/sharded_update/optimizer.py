@@ -1,6 +1,6 @@
 """Makes a Keras optimizer update this rank's part of each weight, and fetch the other parts.
 
-Only its `update_step` works on parts. Weight decay, constraints and the moving average stay Keras's.
+Only its `update_step` works on parts. Keras does weight decay and constraints on whole weights.
 """
 
 from collections.abc import Callable
