@@ -1,6 +1,7 @@
 """Shared by tests in several folders."""
 
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -20,6 +21,11 @@ PATIENCE = 3 if "PYTEST_XDIST_WORKER" in os.environ else 1
 def long(*values):
     """A case that only `make test-long` runs."""
     return pytest.param(*values, marks=pytest.mark.long)
+
+
+def notes(said):
+    """hvdnb's lines, apart from those that a busy machine causes."""
+    return re.findall(r"hvdnb: (?!waiting for).*", said)
 
 
 def pretend_tensorflow(folder, version):

@@ -12,7 +12,7 @@ from hvdnb.errors import UsageError
 from hvdnb.records.manifest import MANIFEST, Manifest
 from hvdnb.records.shards import LabelledImage, Shard
 from hvdnb.records.writer import write_shard
-from hvdnb.training import pipelines
+from hvdnb.training.data import pipelines
 from hvdnb.training.tfrecords import parse_image, read_tfrecords, record_files, records_of_rank
 
 

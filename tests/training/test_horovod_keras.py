@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import recipes
 from recipes import assert_close, assert_replicas, classifier, data
+from support import notes
 
 from hvdnb import CellError
 
@@ -52,7 +53,7 @@ fit(model, callbacks=callbacks, verbose=int(horovod.rank() == 0)), model.history
 """)
     reference = classifier(optimizer=optimizer)
     assert_replicas(results, (alone(reference), reference.history.history))
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

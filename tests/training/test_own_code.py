@@ -5,6 +5,7 @@ import pytest
 import recipes
 import scipy.sparse
 from recipes import assert_replicas, data
+from support import notes
 
 from hvdnb import CellError
 
@@ -57,7 +58,7 @@ model.layers[0].kernel.regularizer = None  # Keras cannot add it to a loss for e
     model, (x, y) = alone["model"], data(22)
     history = model.fit(x[:17], y[:17], 8, **alone["options"]).history
     assert_replicas(found, (history, model.get_weights()))
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 def test_a_model_that_overrides_fit_evaluate_and_predict(run, capsys):
@@ -70,7 +71,7 @@ history, hvdnb.evaluate(model, 255 * x, y), hvdnb.predict(model, 255 * x, batch_
     history = model.fit(255 * x, y, batch_size=8, shuffle=False, verbose=0).history
     scores = model.evaluate(255 * x, y, return_dict=True, verbose=0)
     assert_replicas(found, (history, scores, model.predict(255 * x, verbose=0)))
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 def test_an_override_that_never_calls_keras_is_named(run, capsys):
@@ -118,7 +119,7 @@ hvdnb.predict(Noise(), np.zeros((2, 64)), batch_size=1)
 """
     first, again = run(source)[0], run(source)[0]
     assert np.array_equal(first, again) and not np.array_equal(*first)
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
-from support import long
+from support import long, notes
 
 ROWS = 38
 PRELUDE = """
@@ -117,7 +117,7 @@ def test_the_batches_are_those_of_one_process(prepared, workers, pipeline, capsy
     by_rank, decoded = zip(*run(f"fit({pipeline})"), strict=True)
     assert in_turn(by_rank) == run(f"alone({pipeline})")[0]
     assert list(decoded) == list(map(rows_of, by_rank))
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_in_any_order_each_row_is_decoded_once_and_counts_once(prepared, argumen
     by_rank, decoded = zip(*prepared()(f"fit({arguments})"), strict=True)
     assert_each_row_once(by_rank)
     assert list(decoded) == list(map(rows_of, by_rank))
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_a_pipeline_that_cannot_be_split_is_named_once(prepared, capsys):
     said = capsys.readouterr().err
     assert "every rank reads all of this pipeline" in said and "hvdnb.shard" in said
     run("fit(whole)")
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

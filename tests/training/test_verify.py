@@ -2,7 +2,7 @@
 
 import pytest
 from recipes import assert_close
-from support import assert_healthy
+from support import assert_healthy, notes
 
 PRELUDE = """
 import random, recipes
@@ -60,7 +60,7 @@ def test_dropout_noise_and_batch_statistics_are_set_aside(run, capsys):
     report = run("hvdnb.verify(noisy(), x, y, batch_size=4)")[0]
     assert report.ok and "dropout" in repr(report) and "BatchNormalization" in repr(report)
     run("hvdnb.fit(noisy(), x, y, batch_size=4, validation_split=0.2);")
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from recipes import assert_close, classifier, data
-from support import assert_healthy
+from support import assert_healthy, notes
 
 from hvdnb import CellError
 
@@ -92,7 +92,7 @@ def test_own_parts_count_once(run, arguments, capsys):
 def test_the_same_rows_in_any_order_count_once_without_a_word(run, arguments, capsys):
     assert_each_row_once(run(f"seen({arguments})"))
     said = capsys.readouterr().err
-    assert "32 rows" in said and "hvdnb:" not in said
+    assert "32 rows" in said and not notes(said)
 
 
 def test_a_ranks_own_folder_inside_a_map(run, tmp_path):
@@ -117,7 +117,7 @@ images = keras.utils.image_dataset_from_directory(folder, batch_size=2, image_si
 seen(images.map(lambda x, y: (tf.reshape(x, (-1, 12)), y)))
 """)
     assert_each_row_once(found, ROWS[:8])
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 def test_parts_are_evaluated_together_and_predicted_apart(run):
@@ -209,7 +209,7 @@ class Augmented(recipes.Batches):
     assert 'Pass data="same"' in capsys.readouterr().err
     assert_each_row_once(run("seen(Augmented(x, ids, 4), data='same')"))
     assert_each_row_once(run("seen(Augmented(a, b, 4), data='sharded')"))
-    assert "hvdnb:" not in capsys.readouterr().err
+    assert not notes(capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
