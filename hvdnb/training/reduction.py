@@ -1,6 +1,5 @@
 """Combines the ranks' gradients: the one implementation behind optimizers, tapes and fit."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,12 +11,11 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training.attributes import VARIABLE_TYPES
+from hvdnb.training import buckets
 from hvdnb.training.tracing import collective, current_share, current_step, ranks_in_step
 
 # Fewer rows of data may hold the same range of ids on all ranks by chance.
 _FEWEST_POSITIONS = 4
-_BUCKET_BYTES = 1024**2
 
 
 def variable_key(variable: Any) -> int:
@@ -171,7 +169,9 @@ class Reducer:
     ) -> list[list[int]]:
         """Where sending takes the cores that compute, more than one group per type only costs."""
         if self.groups in (None, 0) and worker().sends_while_computing:
-            return _buckets(indices, gradients, variables)
+            in_order = buckets.of(indices, gradients, variables)
+            buckets.compute_in_order([[gradients[index] for index in each] for each in in_order])
+            return in_order
         listed = self.groups if isinstance(self.groups, list) else []
         numbers = {variable_key(v): number for number, group in enumerate(listed) for v in group}
         count = self.groups if isinstance(self.groups, int) else 0
@@ -209,22 +209,6 @@ class Reducer:
         else:
             values, indices = _with_positions_summed(values, indices, self._size)
         return tf.IndexedSlices(values, indices, slices.dense_shape)
-
-
-def _buckets(
-    indices: list[int], gradients: Sequence[Any], variables: Sequence[Any]
-) -> list[list[int]]:
-    """From the last weight to the first, which is how the backward pass yields their gradients."""
-    groups, number, filled = defaultdict(list), 0, 0
-    for index in reversed(indices):
-        dtype = gradients[index].dtype
-        groups[number, dtype].append(index)
-        # A source that is no variable may have another size on each rank's trace.
-        if isinstance(variables[index], VARIABLE_TYPES):
-            filled += math.prod(variables[index].shape) * dtype.size
-        if filled >= _BUCKET_BYTES:
-            number, filled = number + 1, 0
-    return list(groups.values())
 
 
 def _is_kernel(variable: Any) -> bool:
