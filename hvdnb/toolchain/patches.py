@@ -132,6 +132,17 @@ GROUPS_IN_PLACE = (
     ),
 )
 
+# TensorFlow starts a cheap operation at once. An expensive one may wait until its thread has
+# computed all else, and these only queue their tensors.
+SENT_AT_ONCE = tuple(
+    Edit(
+        "horovod/tensorflow/mpi_ops.cc",
+        f"class Horovod{name}Op : public AsyncOpKernel {{",
+        "@@\n  bool IsExpensive() override { return false; }",
+    )
+    for name in ("GroupedAllreduce", "Reducescatter", "Allgather")
+)
+
 # The TensorFlow bindings take longest to compile. Started last, they would leave cores idle.
 LONGEST_FILE_FIRST = (
     Edit(
@@ -165,6 +176,7 @@ CPU_EDITS = (
     + NO_FOLDING
     + ACTIVITY
     + GROUPS_IN_PLACE
+    + SENT_AT_ONCE
     + LONGEST_FILE_FIRST
 )
 NCCL_EDITS = CPU_EDITS + CURRENT_CUDA
