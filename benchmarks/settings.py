@@ -17,6 +17,7 @@ COMMUNICATION = {
     "MPI spins": {"env": "OMPI_MCA_mpi_yield_when_idle=0"},
     "Horovod polls": {"env": "HOROVOD_CYCLE_TIME=1"},
 }
+ACROSS_HOSTS = {"MPI yields": {"env": "OMPI_MCA_threads_pthreads_yield_strategy=sched_yield"}}
 COMPUTATION = {
     "no oneDNN": {"env": "TF_ENABLE_ONEDNN_OPTS=0"},
     "no huge pages": {"env": "GLIBC_TUNABLES=glibc.malloc.hugetlb=0"},
@@ -34,7 +35,7 @@ def measure(variants: dict[str, Any], common: dict[str, Any], options: argparse.
             name: cleanup.enter_context(hvdnb.Cluster(gpus="none", **common, **settings))
             for name, settings in variants.items()
         }
-        for model in SMALL:
+        for model in ("wide-conv", "dense", "mlp") if options.hosts else SMALL:
 
             def turn(name: str, model: str = model) -> float:
                 way = f"hvdnb.fit, {name}" if name in TRICKS else "hvdnb.fit"
@@ -50,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
     options = links.parse(parser)
-    variants = COMMUNICATION if options.hosts else COMMUNICATION | COMPUTATION
+    variants = COMMUNICATION | (ACROSS_HOSTS if options.hosts else COMPUTATION)
     measure(variants, links.two_workers(options), options)
 
 

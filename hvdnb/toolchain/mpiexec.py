@@ -88,6 +88,9 @@ def network_settings(mpi: Mpi, interface: str, networks: str, has_fabric: bool) 
     if not has_fabric:  # UCX would try every interface, and naming one rules out InfiniBand.
         settings["UCX_NET_DEVICES"] = interface
     if mpi.flavour == "openmpi":
+        if not has_fabric:
+            # A thread that yields hardly runs beside the backward pass, and TCP needs it to.
+            settings["OMPI_MCA_threads_pthreads_yield_strategy"] = "nanosleep"
         daemons = "OMPI_MCA_oob_tcp_if_include" if _is_before_5(mpi) else "PRTE_MCA_prte_if_include"
         return settings | {daemons: networks, "OMPI_MCA_btl_tcp_if_include": networks}
     if mpi.flavour == "intelmpi":
