@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdnb.engine.context import note
+from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
+from hvdnb.training import buckets
 from hvdnb.training.optimizers import IS_SPLIT
 from hvdnb.training.reduction import Reducer, after, variable_key
 from hvdnb.training.sharded_update import rows
@@ -109,8 +110,10 @@ class ShardedOptimizer:
         }
         others = [None if index in scattered else g for index, g in enumerate(gradients)]
         combined = reducer.reduce(others, weights)
-        for index in sorted(scattered, reverse=True):  # The last layer's is ready first.
-            gradient = reducer.weighted(gradients[index])
+        weighted = {i: reducer.weighted(gradients[i]) for i in sorted(scattered, reverse=True)}
+        if worker().sends_while_computing:
+            buckets.compute_in_order([[gradient] for gradient in weighted.values()])
+        for index, gradient in weighted.items():
             combined[index] = rows.own_part_of_sum(gradient, weights[index].shape)
         self._scattered = {variable_key(weights[index]) for index in scattered}
         try:
