@@ -37,7 +37,7 @@ def test_each_record_goes_to_one_rank(tmp_path, counts, size, shuffle):
     parts = [records_of_rank(files, rank, size, shuffle=shuffle) for rank in range(size)]
     for _epoch in range(2):
         assert sorted(n for part in parts for n in numbers_in(part)) == list(range(sum(counts)))
-    assert all(map(pipelines.is_sharded, parts))
+    assert all(map(pipelines.shards, parts))
 
 
 def test_a_rank_opens_only_its_own_files(tmp_path):
