@@ -55,6 +55,8 @@ soak: setup
 
 bench: setup
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/pipelines.py
+	$(BIN)/python benchmarks/batch_sizes.py --avx2
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/overheads.py

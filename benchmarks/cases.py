@@ -10,7 +10,7 @@ class Case(NamedTuple):
     uses_adam: bool = False
 
 
-SMALL = {"wide-conv": Case(64, 40), "deep-conv": Case(64, 60), "dense": Case(64, 400)}
+SMALL = {"wide-conv": Case(64, 60), "deep-conv": Case(64, 100), "dense": Case(64, 600)}
 REAL = {
     "resnet50": Case(4, 2),
     "transformer": Case(16, 10, True),

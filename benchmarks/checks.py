@@ -14,7 +14,7 @@ from hvdnb.values import format_table
 
 EPOCHS = 5
 # The model, how its data is passed, and whether its loss is the user's own.
-CASES = [
+FITS = [
     *((name, "arrays", False) for name in ("dense", "deep-conv", "wide-conv")),
     *(("dense", kind, False) for kind in ("own arrays", "dataset", "own dataset", "PyDataset")),
     *((name, "arrays", True) for name in ("dense", "deep-conv")),
@@ -73,13 +73,13 @@ def one_fit(name: str, kind: str, has_own_loss: bool) -> tuple[float, float]:
     """On the workers. The seconds of the checks, and of a new model's whole fit."""
     import horovod.tensorflow as hvd
     import timing
-    from cases import WORKLOADS
+    from cases import CASES
 
-    model = timing.compiled(name, timing.sgd())
+    model = timing.compiled(name, timing.optimizer(name))
     if has_own_loss:
         loss = model.loss
-        model.compile(timing.sgd(), lambda y, predicted: loss.call(y, predicted))
-    given = as_kind(kind, *timing.images(name, hvd.size()), WORKLOADS[name].batch_size)
+        model.compile(timing.optimizer(name), lambda y, predicted: loss.call(y, predicted))
+    given = as_kind(kind, *timing.arrays(model, name, hvd.size()), CASES[name].batch_size)
     hvd.allgather_object(None)  # Making the data takes each rank another time.
     with timed_checks() as seconds:
         began = time.perf_counter()
@@ -93,7 +93,7 @@ def main() -> None:
     repeats = parser.parse_args().repeats
     rows = [("model", "data", "loss", "checks, ms", "fit, s", "%")]
     with hvdnb.Cluster(workers=2, gpus="none") as cluster:
-        for name, kind, has_own_loss in CASES:
+        for name, kind, has_own_loss in FITS:
             rounds = [cluster.run(one_fit, name, kind, has_own_loss)[0] for _ in range(repeats)]
             checks, whole = map(median, zip(*rounds, strict=True))
             share = median(100 * part / total for part, total in rounds)

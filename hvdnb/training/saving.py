@@ -67,8 +67,8 @@ class _Record:
             text = taken.read_text()
             taken.unlink()
             saves = json.loads(text)["saves"]
-            last = {rank: save["content"] for save in saves for rank in save["ranks"]}
-            if lost := sorted(rank for rank in last if last[rank] != saves[-1]["content"]):
+            last = {rank: save for save in saves for rank in save["ranks"]}
+            if lost := sorted(rank for rank in last if _is_lost(last[rank], saves[-1])):
                 note(
                     f"the ranks saved different models to {self._path}. It holds that of "
                     f"{name_ranks(sorted(saves[-1]['ranks']))}, not that of {name_ranks(lost)}. "
@@ -107,6 +107,11 @@ class _Record:
             status = self._path.stat()
             return [status.st_ino, status.st_size, status.st_mtime_ns]
         return None
+
+
+def _is_lost(save: dict[str, Any], final: dict[str, Any]) -> bool:
+    """A rank that has saved the same model may go on to replace it alone, as a checkpoint does."""
+    return save["content"] != final["content"] and set(save["ranks"]).isdisjoint(final["ranks"])
 
 
 def _content(model: Any, how: str) -> str:

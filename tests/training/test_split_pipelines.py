@@ -1,10 +1,13 @@
 """Of a pipeline that all ranks hold, each decodes only its own rows, and every row counts once."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image
 from support import long, notes
+
+from hvdnb.training.data import stateful_functions
 
 ROWS = 38
 PRELUDE = """
@@ -186,6 +189,45 @@ def test_numbers_that_mean_other_rows_on_each_rank_are_not_split(prepared, capsy
     run("def named(i): return load(tf.numpy_function(lambda i: own[i], [i], tf.string))")
     assert_each_row_once([own for own, _ in run("fit(ids.shuffle(9).map(named).batch(4))")])
     assert "rank 0 reads this pipeline for all" in capsys.readouterr().err
+
+
+def test_a_reader_that_keeps_its_own_place_sees_every_row(prepared):
+    run = prepared()
+    run("import itertools; stream = itertools.cycle(names)")
+    run(
+        "def from_stream(i): return load(tf.numpy_function(lambda _: next(stream), [i], tf.string))"
+    )
+    assert_each_row_once([own for own, _ in run("fit(ids.map(from_stream).batch(4), data='same')")])
+
+
+def test_which_functions_keep_state():
+    counter, stream = tf.Variable(0.0), iter(range(9))
+    flip, generator = keras.layers.RandomFlip(), tf.random.Generator.from_seed(0)
+
+    def only_counts(x):
+        counter.assign_add(1)
+        return x
+
+    def ignoring(x):
+        return stream.__next__()
+
+    with_state = [
+        lambda x: x + counter.assign_add(1),
+        tf.function(lambda x: x + counter.assign_add(1)),
+        lambda x: tf.numpy_function(stream.__next__, [], tf.int64),
+        lambda x: tf.numpy_function(lambda x: x + next(stream), [x], tf.float32),
+        lambda x: tf.py_function(ignoring, [x], tf.int64),
+    ]
+    without = [
+        only_counts,
+        flip,
+        lambda x: x + counter + generator.normal([]),
+        lambda x: tf.numpy_function(np.sqrt, [x], tf.float32),
+        lambda x: tf.py_function(lambda x: [x * 2 for _ in "a"], [x], [tf.float32]),
+    ]
+    images = tf.data.Dataset.from_tensors(tf.ones((2, 2, 1)))
+    found = [stateful_functions.has_any(images.map(each)) for each in with_state + without]
+    assert found == [True] * len(with_state) + [False] * len(without)
 
 
 def test_a_pipeline_that_cannot_be_split_is_named_once(prepared, capsys):

@@ -62,6 +62,14 @@ if r == 1: model.save(folder / "m.keras")""")
     assert workers.run("value_in(folder / 'm.keras')") == [3.0, 3.0]
 
 
+def test_one_rank_may_replace_what_all_have_saved(workers, capsys):
+    workers.run("""
+model.save(folder / "m.keras"); hvd.allreduce(t)
+if r == 0: constant(4.0).save(folder / "m.keras")""")
+    assert "different models" not in capsys.readouterr().err
+    assert workers.run("value_in(folder / 'm.keras')") == [4.0, 4.0]
+
+
 def test_different_models_in_one_path_are_reported(workers, capsys):
     workers.run("constant(float(r)).save(folder / 'm.keras')")
     assert capsys.readouterr().err.count("the ranks saved different models to") == 1

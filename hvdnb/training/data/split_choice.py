@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdnb.engine.context import worker
 from hvdnb.training import exchange
-from hvdnb.training.data import hashing, pipeline_digest, pipelines, stages
+from hvdnb.training.data import hashing, pipeline_digest, pipelines, stages, stateful_functions
 from hvdnb.training.data.arrays import as_batch
 from hvdnb.training.data.comparison import order_of_rank_0
 from hvdnb.training.data.hashing import RowHashes
@@ -63,6 +63,8 @@ class _Plan:
 
 def choose(dataset: Any, known: Knowledge) -> Split | None:
     """A collective. None if the pipeline has to run whole."""
+    if any(exchange.gather(stateful_functions.has_any(dataset))):
+        return None
     source, chain = stages.unroll(dataset)
     by_batches = _by_batches(source, chain)
     plans = [by_batches]
