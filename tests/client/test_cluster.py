@@ -126,7 +126,8 @@ def test_the_workers_of_a_host_share_a_pushed_array_until_one_writes(clusters):
     before = sum(cluster.run(memory))
     cluster.push(large=array)
     assert cluster.run("large.sum()") == [array.sum()] * 4
-    assert 0.9 < (sum(cluster.run(memory)) - before) / array.nbytes < 1.3
+    grown = sum(cluster.run(memory)) - before
+    assert 0.9 < grown / array.nbytes < 1.3
     cluster.run("if r != 2: large[r] = -1")
     firsts = [[-1, 1, 2, 3], [0, -1, 2, 3], [0, 1, 2, 3], [0, 1, 2, -1]]
     assert cluster.run("large[:4].tolist()") == firsts

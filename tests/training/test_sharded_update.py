@@ -1,8 +1,9 @@
 """With shard_optimizer=True a rank holds a part of the state, and the result is one process's."""
 
+import ctypes
+
 import keras
 import numpy as np
-import psutil
 import pytest
 import tensorflow as tf
 from keras import layers, optimizers
@@ -11,7 +12,6 @@ from support import long
 
 import hvdnb
 from hvdnb import CellError
-from hvdnb.engine import allocator
 from hvdnb.engine.context import worker
 
 
@@ -112,6 +112,18 @@ def test_sharded_and_whole_fits_take_turns(clusters):
     assert_replicas(clusters(3).run(train), alone(build(), epochs=3))
 
 
+def allocated_bytes():
+    """The process's own size also counts what glibc keeps for the next step."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("values", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Totals
+    totals = mallinfo().values
+    return totals[4] + totals[7]  # In mappings of their own, and in the heaps.
+
+
 def test_four_workers_hold_a_quarter_of_adams_state_each(clusters):
     def held():
         model = keras.Sequential([keras.Input((2048,)), layers.Dense(4096), layers.Dense(1)])
@@ -120,8 +132,7 @@ def test_four_workers_hold_a_quarter_of_adams_state_each(clusters):
 
         def measure(*_):
             sizes.append(sum(variable.numpy().nbytes for variable in model.optimizer.variables))
-            allocator.release()
-            memory.append(psutil.Process().memory_info().rss)
+            memory.append(allocated_bytes())
 
         for on in (False, True):
             probe = keras.callbacks.LambdaCallback(on_epoch_end=measure)
@@ -130,7 +141,7 @@ def test_four_workers_hold_a_quarter_of_adams_state_each(clusters):
         return sizes[1] / sizes[0], (memory[0] - memory[1]) / sizes[0]
 
     for share, freed in clusters(4).run(held):
-        assert share < 0.26 and freed > 0.5
+        assert share < 0.26 and freed > 0.6
 
 
 def test_a_checkpoint_resumes_on_another_number_of_workers(clusters, tmp_path):
