@@ -1,7 +1,5 @@
 """With shard_optimizer=True a rank holds a part of the state, and the result is one process's."""
 
-import ctypes
-
 import keras
 import numpy as np
 import pytest
@@ -112,18 +110,6 @@ def test_sharded_and_whole_fits_take_turns(clusters):
     assert_replicas(clusters(3).run(train), alone(build(), epochs=3))
 
 
-def allocated_bytes():
-    """The process's own size also counts what glibc keeps for the next step."""
-
-    class Totals(ctypes.Structure):
-        _fields_ = (("values", ctypes.c_size_t * 10),)
-
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Totals
-    totals = mallinfo().values
-    return totals[4] + totals[7]  # In mappings of their own, and in the heaps.
-
-
 def test_four_workers_hold_a_quarter_of_adams_state_each(clusters):
     def held():
         model = keras.Sequential([keras.Input((2048,)), layers.Dense(4096), layers.Dense(1)])
@@ -132,7 +118,8 @@ def test_four_workers_hold_a_quarter_of_adams_state_each(clusters):
 
         def measure(*_):
             sizes.append(sum(variable.numpy().nbytes for variable in model.optimizer.variables))
-            memory.append(allocated_bytes())
+            # The process's own size also counts what TensorFlow keeps for the next step.
+            memory.append(tf.config.experimental.get_memory_info("CPU:0")["current"])
 
         for on in (False, True):
             probe = keras.callbacks.LambdaCallback(on_epoch_end=measure)
