@@ -15,6 +15,7 @@ from hvdnb.training.tracing import (
     current_share,
     current_step,
     current_trial,
+    on_the_wire,
     ranks_in_step,
     replace_method,
     sum_over_ranks,
@@ -57,7 +58,7 @@ def rows_of_all_ranks(tensor: Any) -> Any:
     # As a sum of padded parts, since Horovod's allgather would average the gradients.
     rows = collective(hvd.allgather, tf.shape(tensor)[:1])
     around = [tf.reduce_sum(rows[: hvd.rank()]), tf.reduce_sum(rows[hvd.rank() + 1 :])]
-    wire = tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+    wire = on_the_wire(tensor)
     padded = tf.pad(wire, [around, *[[0, 0]] * (tensor.shape.rank - 1)])
     whole = tf.cast(_differentiable_sum(padded), tensor.dtype)
     return tf.ensure_shape(whole, [None, *tensor.shape[1:]])

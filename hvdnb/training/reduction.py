@@ -12,7 +12,13 @@ import tensorflow as tf
 from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training import buckets
-from hvdnb.training.tracing import collective, current_share, current_step, ranks_in_step
+from hvdnb.training.tracing import (
+    collective,
+    current_share,
+    current_step,
+    on_the_wire,
+    ranks_in_step,
+)
 
 # Fewer rows of data may hold the same range of ids on all ranks by chance.
 _FEWEST_POSITIONS = 4
@@ -183,10 +189,9 @@ class Reducer:
 
     def _sum(self, tensors: list[Any]) -> list[Any]:
         dtype = tensors[0].dtype
-        wire_type = tf.float32 if dtype == tf.bfloat16 else dtype  # Horovod has no bfloat16.
         totals = collective(
             hvd.grouped_allreduce,
-            [tf.cast(tensor, wire_type) for tensor in tensors],
+            [on_the_wire(tensor) for tensor in tensors],
             op=hvd.Sum if self.op == hvd.Average else self.op,
             device_dense=self.device_dense,
             compression=self.compression,

@@ -27,7 +27,7 @@ from hvdnb.training.optimizers import (
 )
 from hvdnb.training.reduction import variable_key
 from hvdnb.training.steps import forget_traces
-from hvdnb.training.tracing import collective
+from hvdnb.training.tracing import collective, on_the_wire
 from hvdnb.values import name_ranks
 
 
@@ -69,7 +69,7 @@ def broadcast_variables(
         value = tf.convert_to_tensor(variable)
         if _is_seed(variable) or value.dtype == tf.string:
             continue
-        wire = tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value
+        wire = on_the_wire(value)
         received = collective(hvd.broadcast, wire, root_rank=root_rank, process_set=process_set)
         variable.assign(tf.cast(received, value.dtype))
 

@@ -136,6 +136,11 @@ def collective(function: Any, tensors: Any, **options: Any) -> Any:
         return function(tensors, **options)
 
 
+def on_the_wire(tensor: Any) -> Any:
+    """Horovod has no bfloat16."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
+
+
 def sum_over_ranks(tensor: Any) -> Any:
     return collective(hvd.allreduce, tensor, op=hvd.Sum)
 

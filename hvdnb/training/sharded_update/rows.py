@@ -7,7 +7,7 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from hvdnb.training.tracing import collective
+from hvdnb.training.tracing import collective, on_the_wire
 
 # A collective for a smaller weight would cost more than updating all of it.
 _FEWEST_NUMBERS = 1024
@@ -41,19 +41,14 @@ def own_part(whole: Any, shape: Sequence[int]) -> Any:
     return tf.IndexedSlices(values, indices[is_own] - start, tf.constant([end - start, *rest]))
 
 
-def _on_the_wire(tensor: Any) -> Any:
-    """Horovod has no bfloat16."""
-    return tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor
-
-
 def joined(part: Any, shape: Sequence[int]) -> Any:
     """The whole, from every rank's part."""
-    return tf.reshape(tf.cast(collective(hvd.allgather, _on_the_wire(part)), part.dtype), shape)
+    return tf.reshape(tf.cast(collective(hvd.allgather, on_the_wire(part)), part.dtype), shape)
 
 
 def own_part_of_sum(whole: Any, shape: Sequence[int]) -> Any:
     rows, *rest = _as_rows(shape)
     start, end = _own_range(rows)
-    sent = _on_the_wire(tf.reshape(whole, [rows, *rest]))
+    sent = on_the_wire(tf.reshape(whole, [rows, *rest]))
     part = collective(hvd.reducescatter, sent, op=hvd.Sum)
     return tf.ensure_shape(tf.cast(part, whole.dtype), [end - start, *rest])
