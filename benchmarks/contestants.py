@@ -62,7 +62,8 @@ class Baseline:
             cleanup.callback(process.communicate, "\n")
         cleanup.callback(self._set_running, True)
 
-    def turn(self, task: str, model: str) -> float:
+    def turn(self, task: str, model: str, at_slowest: bool = False) -> float:
+        """`at_slowest` counts independent processes as if each waited for the slowest."""
         self._set_running(True)
         for process in self._processes:
             print(task, model, file=process.stdin, flush=True)
@@ -73,7 +74,9 @@ class Baseline:
         self._ranks = list(map(int, answers[0][1:])) if self._kind == "horovod" else []
         self._set_running(False)
         rates = [float(answer[0]) for answer in answers]
-        return sum(rates) if self._kind in ("alone", "tuned") else rates[0]
+        if self._kind not in ("alone", "tuned"):
+            return rates[0]
+        return min(rates) * len(rates) if at_slowest else sum(rates)
 
     def _set_running(self, is_running: bool) -> None:
         """Idle, stock Horovod would spin on the others' cores. The test hosts share process ids."""

@@ -19,7 +19,7 @@ def _tracing(way: str) -> Any:
     if way.endswith("no direct calls"):
         return mock.patch("hvdnb.training.steps.DirectCalls", lambda function: function)
     if way.endswith("no fused update"):
-        return mock.patch("hvdnb.training.fused_updates.fits", lambda *_: False)
+        return mock.patch("hvdnb.training.fused_updates.apply", lambda *_: False)
     return nullcontext()
 
 
@@ -36,7 +36,9 @@ def turn(way: str, name: str) -> timing.Turn:
         x = timing.arrays(model, name, workers * PREDICTION_LENGTH)[0]
         return timing.timed_call(lambda: hvdnb.predict(model, x, batch_size), len(x))
     if way.startswith("hvdnb.fit"):
-        options = {"verbose": int("no widget" not in way), "shard_optimizer": "sharded" in way}
+        options = {"verbose": int("no widget" not in way)}
+        if "sharded" in way:  # Each such fit traces its step anew, in the epoch that is not timed.
+            options |= {"shard_optimizer": True, "epochs": 2}
         data = timing.arrays(model, name, workers)
         fit = functools.partial(hvdnb.fit, model, *data, batch_size, **options)
         with _tracing(way):

@@ -13,10 +13,12 @@ from rounds import compare
 
 STOCK, ONE, MIRRORED = "stock Horovod", "one process", "MultiWorkerMirroredStrategy"
 LIMIT, UNTUNED = "no communication", "no communication, untuned"
-BASELINES = {STOCK: "horovod", MIRRORED: "mirrored", ONE: "one", LIMIT: "tuned", UNTUNED: "alone"}
+SLOWEST = "no communication, slowest"
+BASELINES = {STOCK: "horovod", MIRRORED: "mirrored", ONE: "one", UNTUNED: "alone"}
+BASELINES |= {LIMIT: "tuned", SLOWEST: "tuned"}
 FIT, SHARDED, ONE_GROUP = "hvdnb.fit", "hvdnb.fit, sharded", "hvdnb.fit, one group"
 OF_SMALL_MODELS = ("hvdnb.fit, no widget", "bare loop", "model.fit", MIRRORED)
-FIT_WAYS = (FIT, SHARDED, ONE_GROUP, STOCK, ONE, LIMIT, UNTUNED, *OF_SMALL_MODELS)
+FIT_WAYS = (FIT, SHARDED, ONE_GROUP, STOCK, ONE, LIMIT, SLOWEST, UNTUNED, *OF_SMALL_MODELS)
 
 
 def tasks_of(model: str, options: argparse.Namespace) -> dict[str, tuple[str, ...]]:
@@ -24,7 +26,7 @@ def tasks_of(model: str, options: argparse.Namespace) -> dict[str, tuple[str, ..
         return {"fit": tuple(options.ways or (FIT, STOCK, LIMIT))}
     if options.hosts:
         return {"fit": (FIT, ONE_GROUP, STOCK, LIMIT)}
-    ways = (FIT, SHARDED, STOCK, ONE, LIMIT, UNTUNED)
+    ways = (FIT, SHARDED, STOCK, ONE, LIMIT, SLOWEST, UNTUNED)
     if model in SMALL:
         return {"fit": ways + OF_SMALL_MODELS, "predict": ("hvdnb.predict", LIMIT, UNTUNED)}
     return {"fit": ways}
@@ -47,10 +49,11 @@ class Contest:
         if way not in BASELINES:
             cell = f"%%hvd -o rate\nimport on_hvdnb\nrate = on_hvdnb.turn({way!r}, {model!r})()"
             return self._notebook.run(cell, "rate")
-        if way not in self._baselines:
+        kind = BASELINES[way]
+        if kind not in self._baselines:
             place = (self._options.hosts, self._options.ssh_args)
-            self._baselines[way] = Baseline(BASELINES[way], self._cores, self._cleanup, *place)
-        return self._baselines[way].turn(task, model)
+            self._baselines[kind] = Baseline(kind, self._cores, self._cleanup, *place)
+        return self._baselines[kind].turn(task, model, at_slowest=way == SLOWEST)
 
 
 def main() -> None:

@@ -153,12 +153,13 @@ def _hook_apply_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
     return apply_gradients
 
 
-def _hook_sgd_update(original: Callable[..., Any]) -> Callable[..., Any]:
-    def update_step(self: Any, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        is_fused = getattr(_applying, "now", False) and fused_updates.fits(self, gradient, variable)
-        (fused_updates.sgd if is_fused else original)(self, gradient, variable, learning_rate)
+def _hook_update_steps(original: Callable[..., Any]) -> Callable[..., Any]:
+    def update_steps(self: Any, grads: Any, variables: Any, learning_rate: Any) -> None:
+        is_distributed = getattr(_applying, "now", False)
+        if not (is_distributed and fused_updates.apply(self, grads, variables, learning_rate)):
+            original(self, grads, variables, learning_rate)
 
-    return update_step
+    return update_steps
 
 
 def install() -> None:
@@ -170,7 +171,7 @@ def install() -> None:
         replace_method(cls, name, hook)
     if not IS_KERAS_2:
         replace_method(keras.optimizers.Optimizer, "scale_loss", _hook_scale_loss)
-        replace_method(keras.optimizers.SGD, "update_step", _hook_sgd_update)
+        replace_method(keras.optimizers.Optimizer, "_backend_update_step", _hook_update_steps)
 
 
 def distribute(optimizer: Any, reducer: Reducer) -> Any:
