@@ -161,7 +161,10 @@ class Reducer:
                 factors[index] *= self._size if self.op == hvd.Average else 1
                 factors[index] /= self._size if self.scale_local_gradients else 1
             elif isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
-                combined[index] = self._join_slices(gradient, variable)
+                # Sent earlier on one host, they would only take the core from the backward pass.
+                first = [] if worker().sends_while_computing else _tensors_of(gradients)
+                with tf.control_dependencies(first):
+                    combined[index] = self._join_slices(gradient, variable)
             else:
                 combined[index] = tf.convert_to_tensor(gradient)
                 dense.append(index)
@@ -254,6 +257,9 @@ def _put_back(gradient: Any, part: Any, total: Any) -> Any:
 
 def after(gradients: list[Any], apply: Callable[[list], Any]) -> None:
     # If the reduction fails, not even the step counter may move.
-    tensors = [getattr(g, "values", g) for g in gradients if g is not None]
-    with tf.control_dependencies(tensors):
+    with tf.control_dependencies(_tensors_of(gradients)):
         apply(gradients)
+
+
+def _tensors_of(gradients: Sequence[Any]) -> list[Any]:
+    return [getattr(g, "values", g) for g in gradients if g is not None]

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import tensorflow as tf
 from hvdnb.engine.context import worker
 from hvdnb.training.data import stages
 from hvdnb.training.data.stages import Role, Seeds, role_of
+
+_PASSES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class ByBatches(Split):
     """
 
     start: int
+    # The stage that opens the windows. Tracing it for each pass would take longer than a step.
+    _opening: Any = field(default=None, init=False)
 
     def own_batches(self, order: Order, done: int) -> Any:
         if done or not self._after_caches():
@@ -79,7 +84,7 @@ class ByBatches(Split):
                 batching = place
             else:
                 dataset = stages.applied(stage, dataset)
-        dataset = dataset.skip(done).shard(worker().size, worker().rank)
+        dataset = (dataset.skip(done) if done else dataset).shard(worker().size, worker().rank)
         if batching is None:
             return _through(waiting, dataset)
         # Where a short batch may come in the middle, it must not be filled from the next.
@@ -94,7 +99,9 @@ class ByBatches(Split):
             )
             return _through(waiting[:end], rows)
 
-        return _through(waiting[end:], dataset.flat_map(opened))
+        if self._opening is None:
+            self._opening = dataset.flat_map(opened)
+        return _through([self._opening, *waiting[end:]], dataset)
 
     def _shuffle(self, place: int, dataset: Any, order: Order) -> Any:
         """Nothing is kept from pass to pass, where reading ahead could put the ranks apart."""
@@ -144,10 +151,17 @@ def _through(chain: Sequence[Any], dataset: Any) -> Any:
 
 
 def _seeds_of_pass(first: int, second: int, order: Order) -> Seeds:
+    block, place = divmod(order.number, _PASSES_AT_ONCE)
+    drawn = _drawn_seeds(first, second, block)
+    return int(drawn[2 * place]), int(drawn[2 * place + 1])
+
+
+@lru_cache(maxsize=16)
+def _drawn_seeds(first: int, second: int, block: int) -> np.ndarray:
     """A shuffle draws two for each pass, from the stream that this dataset gives too."""
     variant = tf.raw_ops.RandomDataset(
         seed=first, seed2=second, output_types=[tf.int64], output_shapes=[()]
     )
     stream = tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.int64))
-    drawn = stream.skip(2 * order.number).take(2).batch(2).get_single_element().numpy()
-    return int(drawn[0]), int(drawn[1])
+    count = 2 * _PASSES_AT_ONCE
+    return stream.skip(block * count).take(count).batch(count).get_single_element().numpy()
