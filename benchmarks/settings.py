@@ -6,7 +6,7 @@ import io
 from typing import Any
 
 import links
-from cases import SMALL
+from cases import CASES, SMALL
 from rounds import compare
 
 import hvdnb
@@ -30,12 +30,15 @@ TRICKS = ("no direct calls", "no fused update")
 
 def measure(variants: dict[str, Any], common: dict[str, Any], options: argparse.Namespace) -> None:
     ways = [*variants, *(() if options.hosts else TRICKS)]
+    if options.only:
+        ways = [way for way in ways if way in ("hvdnb", *options.only)]
     with contextlib.ExitStack() as cleanup:
         clusters = {
             name: cleanup.enter_context(hvdnb.Cluster(gpus="none", **common, **settings))
             for name, settings in variants.items()
+            if name in ways
         }
-        for model in ("wide-conv", "dense", "mlp") if options.hosts else SMALL:
+        for model in options.models or (("wide-conv", "dense", "mlp") if options.hosts else SMALL):
 
             def turn(name: str, model: str = model) -> float:
                 way = f"hvdnb.fit, {name}" if name in TRICKS else "hvdnb.fit"
@@ -50,6 +53,10 @@ def measure(variants: dict[str, Any], common: dict[str, Any], options: argparse.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--models", nargs="+", choices=CASES)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*COMMUNICATION, *ACROSS_HOSTS, *COMPUTATION, *TRICKS]
+    )
     options = links.parse(parser)
     variants = COMMUNICATION | (ACROSS_HOSTS if options.hosts else COMPUTATION)
     measure(variants, links.two_workers(options), options)
