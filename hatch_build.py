@@ -20,7 +20,7 @@ class WheelHook(BuildHookInterface):
                 self._add_sidebar(build_data["shared_data"], is_required=wish == "require")
 
     def _add_lessons(self, included: dict[str, str]) -> None:
-        lessons = runpy.run_path(str(Path(self.root, "hvdnb", "lessons.py")))
+        lessons = runpy.run_path(str(Path(self.root, "hvdnb", "tools", "lessons.py")))
         folder = Path(self.root, "notebooks")
         for name in lessons["lesson_files"](folder):
             included[str(folder / name)] = f"hvdnb/{lessons['FOLDER_NAME']}/{name}"

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from hvdnb.bench import models
-from hvdnb.bench.workload import Workload
+from hvdnb.tools.bench import models
+from hvdnb.tools.bench.workload import Workload
 
 _WORDS, _LENGTH = 2000, 64
 _USERS, _ITEMS = 20_000, 10_000

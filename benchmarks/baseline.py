@@ -16,11 +16,11 @@ os.environ["OMP_NUM_THREADS"] = str(CORES)
 
 if KIND in ("one", "tuned"):
     # The threads, kernels and allocator of a worker on these cores.
-    from hvdnb.worker import frameworks
+    from hvdnb.backends.horovod_tf import tensorflow_setup
 
     os.environ.update(TF_NUM_INTRAOP_THREADS=str(CORES), TF_NUM_INTEROP_THREADS=str(min(2, CORES)))
-    frameworks.tune_for_cpu()
-    frameworks.repair_cpu_kernels()
+    tensorflow_setup.tune_for_cpu()
+    tensorflow_setup.repair_cpu_kernels()
 
 import image_pipelines  # noqa: E402
 import tensorflow as tf  # noqa: E402

@@ -8,7 +8,7 @@ from statistics import median
 from cases import CASES
 
 import hvdnb
-from hvdnb.values import format_table
+from hvdnb.config.values import format_table
 
 # What TensorFlow and glibc do by themselves, on a CPU for which TensorFlow leaves oneDNN off.
 DEFAULTS = ["TF_ENABLE_ONEDNN_OPTS=0", "GLIBC_TUNABLES=glibc.malloc.hugetlb=0", "MALLOC_PERTURB_=0"]

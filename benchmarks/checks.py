@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import hvdnb
-from hvdnb.values import format_table
+from hvdnb.config.values import format_table
 
 EPOCHS = 5
 # The model, how its data is passed, and whether its loss is the user's own.
@@ -24,8 +24,9 @@ FITS = [
 @contextmanager
 def timed_checks() -> Iterator[list[float]]:
     """Timing them inside the fit resolves a percent, which the difference of two fits does not."""
-    from hvdnb.training import fit, replicas
+    from hvdnb.training import fit
     from hvdnb.training.data import ownership
+    from hvdnb.training.model_state import replicas
     from hvdnb.training.verification import automatic
 
     seconds: list[float] = []

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
-from hvdnb.processes import spawn
+from hvdnb.system.processes import spawn
 from hvdnb.toolchain import find_mpi
-from hvdnb.toolchain.guard import guard_settings
+from hvdnb.toolchain.mpi.guard import guard_settings
 
 _SCRIPT = Path(__file__).with_name("baseline.py")
 

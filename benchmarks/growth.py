@@ -12,7 +12,7 @@ import psutil
 from kernel import Notebook, open_notebook
 from overheads import DATA
 
-from hvdnb.values import format_table
+from hvdnb.config.values import format_table
 
 CELLS, PROGRESS_SECONDS, LARGE = 100, 10, 512
 LOOP = (
@@ -35,7 +35,7 @@ def measure(notebook: Notebook, workers: int) -> dict[str, float]:
         notebook.run("", "hvdnb.current()._runner.connection.record.keeper.pid")
     )
     family = keeper.children(recursive=True)
-    centre = [kernel, keeper, *(p for p in family if "hvdnb.launch.controller" in p.cmdline())]
+    centre = [kernel, keeper, *(p for p in family if "hvdnb.coordinator.controller" in p.cmdline())]
     ranks = [p for p in family if p.cmdline()[2:4] == ["-m", "hvdnb.worker"]]
     figures = {
         "start, s": start,

@@ -17,9 +17,9 @@ import hvdnb
 def _tracing(way: str) -> Any:
     """Takes away what has no setting, while the way's step is traced."""
     if way.endswith("no direct calls"):
-        return mock.patch("hvdnb.training.steps.DirectCalls", lambda function: function)
+        return mock.patch("hvdnb.training.step.steps.DirectCalls", lambda function: function)
     if way.endswith("no fused update"):
-        return mock.patch("hvdnb.training.fused_updates.apply", lambda *_: False)
+        return mock.patch("hvdnb.training.gradients.fused_updates.apply", lambda *_: False)
     return nullcontext()
 
 

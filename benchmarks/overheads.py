@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from kernel import open_notebook, ratio
 
+from hvdnb.config.values import format_table
 from hvdnb.toolchain import find_mpi
-from hvdnb.toolchain.guard import guard_settings
-from hvdnb.values import format_table
+from hvdnb.toolchain.mpi.guard import guard_settings
 
 COLLECTIVE = "import tensorflow as tf\ntotal = hvd.allreduce(tf.ones(1))"
 DATA = "import numpy as np; x = np.ones(100_000_000, np.float32)"

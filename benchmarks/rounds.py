@@ -6,7 +6,7 @@ from statistics import median
 
 from kernel import ratio
 
-from hvdnb.values import format_table
+from hvdnb.config.values import format_table
 
 
 def compare(ways: Sequence[str], turn: Callable[[str], float], repeats: int) -> str:

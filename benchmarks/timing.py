@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from cases import CASES
 
-from hvdnb.bench import models
+from hvdnb.tools.bench import models
 
 Turn = Callable[[], float]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 _HOMES = {
     "Cluster": "client.cluster",
-    "current": "notebook.magics",
-    "load_ipython_extension": "notebook.magics",
+    "current": "jupyter.magics",
+    "load_ipython_extension": "jupyter.magics",
     "run_cells": "batch.entry",
     "HvdnbError": "errors",
     "UsageError": "errors",
@@ -24,12 +24,12 @@ _HOMES = {
     "shard": "training.data.sharding",
     "adapt": "training.data.adapting",
     "steps": "training.data.inputs",
-    "rank0": "training.callback_rules",
+    "rank0": "training.keras.callback_rules",
     "global_batch": "training.global_batch",
     "verify": "training.verification.explicit",
     "once": "training.once",
-    "check_sync": "training.replicas",
-    "read_tfrecords": "training.tfrecords",
+    "check_sync": "training.model_state.replicas",
+    "read_tfrecords": "training.data.tfrecords",
 }
 __all__ = list(_HOMES)
 
@@ -41,7 +41,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
-    return [{"module": "hvdnb.server.routes"}]
+    return [{"module": "hvdnb.jupyter.server.routes"}]
 
 
 def __dir__() -> list[str]:

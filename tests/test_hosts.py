@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdnb import UsageError
-from hvdnb.hosts import Host, expand_counts, expand_nodes, parse_hosts, read_hostfile
+from hvdnb.config.hosts import Host, expand_counts, expand_nodes, parse_hosts, read_hostfile
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import hvdnb
 
 def test_the_notebook_side_loads_neither_tensorflow_nor_mpi():
     code = (
-        "import sys, hvdnb, hvdnb.notebook.view, hvdnb.cli.main; hvdnb.Cluster, hvdnb.current\n"
+        "import sys, hvdnb, hvdnb.jupyter.view, hvdnb.cli.main; hvdnb.Cluster, hvdnb.current\n"
         "print({'tensorflow', 'keras', 'horovod', 'mpi4py'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -5,10 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdnb import UsageError
-from hvdnb.notebook.parsers import CELL, command_parser
-from hvdnb.options import split_line, start_options
-from hvdnb.spec import ClusterSpec
-from hvdnb.values import (
+from hvdnb.config.arguments import split_line, start_options
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import (
     format_indices,
     parse_count,
     parse_duration,
@@ -16,6 +15,7 @@ from hvdnb.values import (
     parse_size,
     part_of,
 )
+from hvdnb.jupyter.parsers import CELL, command_parser
 
 
 def spec_of(line):

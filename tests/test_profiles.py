@@ -1,8 +1,8 @@
 import pytest
 
 from hvdnb import UsageError
-from hvdnb.hosts import Host
-from hvdnb.spec import ClusterSpec
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-// What the server tells the sidebar. hvdnb/server/model.py defines and explains these fields.
+// What the server tells the sidebar. hvdnb/jupyter/server/model.py defines and explains these fields.
 
 export const FORMAT = 1;
 

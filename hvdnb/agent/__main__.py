@@ -9,7 +9,7 @@ import zmq
 
 from hvdnb.agent.agent import Agent
 from hvdnb.agent.inventory import local_interfaces
-from hvdnb.agent.wire import LOOPBACK, NAME_VARIABLE, TICKET_VARIABLE, Message, Ticket
+from hvdnb.agent.ticket import LOOPBACK, NAME_VARIABLE, TICKET_VARIABLE, Message, Ticket
 
 _HEAD_START_MILLISECONDS = 300
 _PATIENCE_MILLISECONDS = 15_000

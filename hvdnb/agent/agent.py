@@ -16,24 +16,24 @@ from typing import Any
 
 import zmq
 
-from hvdnb.agent.children import Child
 from hvdnb.agent.nameless_user import make_up_user
 from hvdnb.agent.relay import Relay, daemon_command
 from hvdnb.agent.survey import make_host_folder, survey
+from hvdnb.agent.ticket import Message
 from hvdnb.agent.usage import Meter
-from hvdnb.agent.wire import Message
+from hvdnb.config.batch_mode import SAVE_SECONDS, is_batch_job
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import HvdnbError
-from hvdnb.files import KEY_FOLDER, write_privately
-from hvdnb.messages import FIRST_CAUSE_FILE, LAST_WORDS
-from hvdnb.orders import FOLDER_VARIABLE, ORDERS_FILE
 from hvdnb.placement.claims import Claims, with_claims
 from hvdnb.placement.layout import Placement
-from hvdnb.processes import adopt_orphans, kill_descendants
-from hvdnb.rank_files import RankFiles
-from hvdnb.spec import ClusterSpec
-from hvdnb.toolchain.guard import guard_settings
-from hvdnb.toolchain.mpiexec import outside_any_job
-from hvdnb.unattended import SAVE_SECONDS, is_batch_job
+from hvdnb.protocol.cluster_folder import KEY_FOLDER, write_privately
+from hvdnb.protocol.events import FIRST_CAUSE_FILE, LAST_WORDS
+from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.protocol.worker_config import FOLDER_VARIABLE, ORDERS_FILE
+from hvdnb.system.children import Child
+from hvdnb.system.processes import adopt_orphans, kill_descendants
+from hvdnb.toolchain.mpi.guard import guard_settings
+from hvdnb.toolchain.mpi.mpiexec import outside_any_job
 
 _POLL_MILLISECONDS = 500
 _EXIT_SECONDS = 2.0

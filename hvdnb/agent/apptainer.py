@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import hvdnb
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import UsageError
 from hvdnb.placement.gpus import NVIDIA_MASK
 from hvdnb.placement.topology import Topology
-from hvdnb.spec import ClusterSpec
 
 
 def find_runtime() -> str | None:

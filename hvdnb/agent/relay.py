@@ -12,7 +12,7 @@ import shutil
 from itertools import dropwhile
 from pathlib import Path
 
-from hvdnb.unattended import is_batch_job
+from hvdnb.config.batch_mode import is_batch_job
 
 RELAY = "hvdnb-relay"
 # A request may be too long to cross a pipe in one piece, so only its name does. mpiexec takes

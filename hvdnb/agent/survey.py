@@ -18,11 +18,11 @@ from hvdnb.agent.inventory import (
     local_interfaces,
     source_address,
 )
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, UsageError
 from hvdnb.placement.topology import Topology, local_topology
-from hvdnb.processes import python_command
-from hvdnb.spec import ClusterSpec
-from hvdnb.toolchain.guard import build_guard_library, guard_library
+from hvdnb.system.processes import python_command
+from hvdnb.toolchain.mpi.guard import build_guard_library, guard_library
 
 
 def make_host_folder() -> Path:

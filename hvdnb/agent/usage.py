@@ -10,7 +10,7 @@ import psutil
 
 from hvdnb.placement.gpus import gpu_load
 from hvdnb.placement.layout import Placement
-from hvdnb.rank_files import RankFiles
+from hvdnb.protocol.rank_files import RankFiles
 
 # A shorter span gives noise, and several readers may ask at once.
 _SPAN_SECONDS = 0.5

@@ -14,9 +14,9 @@ from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.cluster import Cluster
 from hvdnb.client.job import Job
 from hvdnb.client.runner import Unresponsive
+from hvdnb.config.batch_mode import BATCH_VARIABLE, SAVE_SECONDS
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, HvdnbError, Interrupted
-from hvdnb.spec import ClusterSpec
-from hvdnb.unattended import BATCH_VARIABLE, SAVE_SECONDS
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 # Somebody meant these, or they would happen again.

@@ -5,8 +5,8 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from hvdnb.config.values import read_text
 from hvdnb.errors import UsageError
-from hvdnb.values import read_text
 
 
 @dataclass(frozen=True)

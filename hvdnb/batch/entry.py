@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from hvdnb.batch.script import read_script
 from hvdnb.batch.standalone.launchers import announced_size
-from hvdnb.engine import context
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.worker import context
 
 
 def run_cells(file: str) -> NoReturn:

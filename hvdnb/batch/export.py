@@ -11,9 +11,9 @@ from hvdnb.batch.cells import read_notebook
 from hvdnb.batch.resources import ALL_OPTIONS, Resources, size_notes
 from hvdnb.batch.script import write_script
 from hvdnb.batch.steps import Step, Translation, refuse
+from hvdnb.config.arguments import start_options
+from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError
-from hvdnb.options import start_options
-from hvdnb.values import parse_indices
 
 LAUNCHERS = {"script": None, "sbatch": "slurm", "mpijob": "kubernetes", "tfjob": "kubernetes"}
 

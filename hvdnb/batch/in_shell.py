@@ -16,10 +16,10 @@ from hvdnb.batch.attempts import Attempts
 from hvdnb.batch.cells import Cell
 from hvdnb.batch.resources import size_notes
 from hvdnb.client.cluster import Cluster
+from hvdnb.config.arguments import start_options
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, HvdnbError, UsageError
-from hvdnb.notebook import auto, magics
-from hvdnb.options import start_options
-from hvdnb.spec import ClusterSpec
+from hvdnb.jupyter import auto, magics
 
 
 class _Shell(InteractiveShell):

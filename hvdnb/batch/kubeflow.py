@@ -12,7 +12,7 @@ import yaml
 from hvdnb.batch.resources import RANK_OPTIONS, Resources
 from hvdnb.batch.steps import Step, refuse
 from hvdnb.errors import UsageError
-from hvdnb.launch.launchers.kubernetes_manifests import (
+from hvdnb.launchers.kubernetes.manifests import (
     Manifest,
     cpus_per_pod,
     worker_pod,

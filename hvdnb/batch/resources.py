@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from hvdnb.config.spec import ClusterSpec, flag, parse_options
+from hvdnb.config.values import format_indices
 from hvdnb.errors import UsageError
-from hvdnb.launch.launchers.slurm import gres_gpus
-from hvdnb.spec import ClusterSpec, flag, parse_options
-from hvdnb.values import format_indices
+from hvdnb.launchers.slurm.launcher import gres_gpus
 
 # They are about the notebook's life, which a job does not share.
 LIFETIME_OPTIONS = ("name", "keep", "idle_timeout", "dry_run")

@@ -12,8 +12,8 @@ from hvdnb.batch.attempts import Attempts
 from hvdnb.batch.cells import read_notebook
 from hvdnb.batch.in_shell import run_in_shell
 from hvdnb.batch.main_module import run_script
+from hvdnb.config.spec import ClusterSpec, parse_options
 from hvdnb.errors import UsageError
-from hvdnb.spec import ClusterSpec, parse_options
 
 
 def is_notebook(file: str) -> bool:

@@ -6,10 +6,10 @@ import shlex
 import sys
 
 from hvdnb.batch.resources import ALL_OPTIONS, Resources
+from hvdnb.config.spec import SLURM_OPTIONS, ClusterSpec
 from hvdnb.errors import UsageError
-from hvdnb.launch.launchers.slurm import gres_gpus
-from hvdnb.processes import python_command
-from hvdnb.spec import SLURM_OPTIONS, ClusterSpec
+from hvdnb.launchers.slurm.launcher import gres_gpus
+from hvdnb.system.processes import python_command
 
 # With any of the others, `hvdnb run` would submit a second job.
 START_OPTIONS = {*ALL_OPTIONS} - {*SLURM_OPTIONS, "launcher"} | {"module"}

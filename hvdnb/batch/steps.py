@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from IPython.core.inputtransformer2 import TransformerManager
 
 from hvdnb.batch.cells import Cell
+from hvdnb.config.arguments import split_line
+from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError, suggestion
-from hvdnb.notebook import auto, parsers
-from hvdnb.options import split_line
-from hvdnb.values import parse_indices
+from hvdnb.jupyter import auto, parsers
 
 TRANSFERS = ("push", "pull", "scatter", "gather")
 # These only show something, or serve someone who edits.

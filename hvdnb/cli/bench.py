@@ -6,16 +6,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hvdnb.bench import suite, tuning
-from hvdnb.bench.data import find_records
-from hvdnb.bench.workload import MODELS, PARTS, RESNET, Workload
 from hvdnb.client.cluster import Cluster
+from hvdnb.config.arguments import add_start_options, argument_type, start_options
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.start_line import write_line
+from hvdnb.config.values import format_table, parse_count, parse_duration
 from hvdnb.errors import UsageError
-from hvdnb.launch.launchers import choose_launcher
-from hvdnb.options import add_start_options, argument_type, start_options
-from hvdnb.spec import ClusterSpec
-from hvdnb.start_line import write_line
-from hvdnb.values import format_table, parse_count, parse_duration
+from hvdnb.launchers import choose_launcher
+from hvdnb.tools.bench import suite, tuning
+from hvdnb.tools.bench.data import find_records
+from hvdnb.tools.bench.workload import MODELS, PARTS, RESNET, Workload
 
 _count = argument_type(parse_count)
 
@@ -82,7 +82,7 @@ def _tune(
         suite.say(f"trying {_flags(more) or 'the options as given'}")
         with suite.started(temporary | more) as cluster:
             cluster.push(workload=workload)
-            source = f"from hvdnb.bench.on_workers import Bench\nBench(workload).{part}()"
+            source = f"from hvdnb.tools.bench.on_workers import Bench\nBench(workload).{part}()"
             speed = cluster.run(source)[0]
             return tuning.Outcome(speed.images_per_second, cluster._placements, cluster._topology)
 

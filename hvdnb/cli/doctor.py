@@ -2,8 +2,8 @@
 
 import argparse
 
-from hvdnb.doctor.examination import examine
-from hvdnb.doctor.options import add_doctor_options
+from hvdnb.tools.doctor.examination import examine
+from hvdnb.tools.doctor.options import add_doctor_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

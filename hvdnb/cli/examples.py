@@ -5,8 +5,8 @@ import os
 import shlex
 from pathlib import Path
 
-from hvdnb import lessons
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.tools import lessons
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 import re
 from typing import Any
 
+from hvdnb.config.arguments import add_start_options, start_options
+from hvdnb.config.spec import flag
 from hvdnb.errors import UsageError
-from hvdnb.options import add_start_options, start_options
-from hvdnb.spec import flag
 
 
 def add_job_options(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
+from hvdnb.config.arguments import HelpShown, Parser
 from hvdnb.errors import HvdnbError, UsageError, suggestion
-from hvdnb.options import HelpShown, Parser
 
 _COMMANDS = {
     "setup": "Build and install Horovod for this environment.",

@@ -5,11 +5,11 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from hvdnb.launch.preview import preview_placements
-from hvdnb.options import add_start_options, start_options
+from hvdnb.config.arguments import add_start_options, start_options
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator.preview import preview_placements
 from hvdnb.placement.lscpu import read_lscpu
 from hvdnb.placement.table import describe_placements
-from hvdnb.spec import ClusterSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from hvdnb.batch.running import is_notebook, run_file
 from hvdnb.cli.job_options import add_job_options, job_options
+from hvdnb.config.arguments import Parser
 from hvdnb.errors import UsageError
-from hvdnb.options import Parser
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

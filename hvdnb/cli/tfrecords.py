@@ -10,12 +10,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from hvdnb.options import argument_type
-from hvdnb.processes import kill_descendants
-from hvdnb.records import manifest
-from hvdnb.records.conversion import Summary, convert, plan_conversion
-from hvdnb.records.pool import default_jobs
-from hvdnb.values import format_size, parse_count
+from hvdnb.config.arguments import argument_type
+from hvdnb.config.values import format_size, parse_count
+from hvdnb.system.processes import kill_descendants
+from hvdnb.tools.tfrecords import manifest
+from hvdnb.tools.tfrecords.conversion import Summary, convert, plan_conversion
+from hvdnb.tools.tfrecords.pool import default_jobs
 
 _SKIPPED_SHOWN = 20
 _count = argument_type(parse_count)

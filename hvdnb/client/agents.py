@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from hvdnb.agent.ticket import LOOPBACK, Ticket
 from hvdnb.agent.usage import Usage
-from hvdnb.agent.wire import LOOPBACK, Ticket
 from hvdnb.client.registry import Record
-from hvdnb.launch.state import TICKET_FILE
-from hvdnb.rank_files import RankFiles
+from hvdnb.coordinator.state import TICKET_FILE
+from hvdnb.protocol.rank_files import RankFiles
 
 _PATIENCE_SECONDS = 3.0
 _LOG_TAIL_BYTES = 1024**2

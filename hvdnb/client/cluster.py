@@ -11,11 +11,11 @@ from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.runner import Runner, Unresponsive
 from hvdnb.client.view import TextView
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import name_ranks, parse_indices
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
-from hvdnb.spec import ClusterSpec
-from hvdnb.values import name_ranks, parse_indices
 
 
 class Cluster:

@@ -10,8 +10,8 @@ from typing import Any
 from hvdnb.client.link import Link, Listener, Reply, connection_file
 from hvdnb.client.registry import Record
 from hvdnb.errors import ClusterError, UsageError
-from hvdnb.messages import Event
-from hvdnb.symptoms import explain
+from hvdnb.protocol.events import Event
+from hvdnb.system.error_hints import explain
 
 _ATTACH_SECONDS = 20
 _POLL_SECONDS = 0.05

@@ -4,7 +4,7 @@ import time
 
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
-from hvdnb.values import name_ranks
+from hvdnb.config.values import name_ranks
 
 # By now the supervisors have had their turn at every rank that can hear them.
 OUTSIDE_SIGNAL_SECONDS = 2.0

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping
 from typing import TypeVar
 
 from hvdnb.client.job import Job
+from hvdnb.config.values import name_ranks
 from hvdnb.errors import CellError, Interrupted, UsageError
-from hvdnb.values import name_ranks
 
 Text = TypeVar("Text")
 

@@ -6,9 +6,9 @@ from concurrent.futures import wait
 from hvdnb.client import agents, registry
 from hvdnb.client.connection import Connection
 from hvdnb.client.diagnosis import group_ranks
-from hvdnb.launch.state import State
+from hvdnb.config.values import format_duration, format_table, name_ranks
+from hvdnb.coordinator.state import State
 from hvdnb.placement.table import describe_placements
-from hvdnb.values import format_duration, format_table, name_ranks
 
 
 def describe_job(state: State) -> str:

@@ -16,7 +16,7 @@ from hvdnb.client.merge import HOLD_SECONDS, Entry, Merger
 from hvdnb.client.tasks import Task
 from hvdnb.client.transcripts import Transcripts
 from hvdnb.errors import ClusterError
-from hvdnb.messages import Event, Failed, Finished, Output, Progress, Stalled, WaitingFor
+from hvdnb.protocol.events import Event, Failed, Finished, Output, Progress, Stalled, WaitingFor
 
 _TICK_SECONDS = 0.05
 _TASKS_KEPT = 6

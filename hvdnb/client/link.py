@@ -13,8 +13,8 @@ import ipyparallel
 from ipyparallel.client.client import unpack_message
 from traitlets.log import get_logger
 
-from hvdnb.files import KEY_FOLDER
-from hvdnb.messages import EVENT, REQUEST, Event, is_not_about_signing
+from hvdnb.protocol.cluster_folder import KEY_FOLDER
+from hvdnb.protocol.events import EVENT, REQUEST, Event, is_not_about_signing
 
 Reply = tuple[dict[str, Any], list[memoryview]]
 Listener = Callable[[str, int, Event], None]

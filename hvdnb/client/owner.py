@@ -11,8 +11,8 @@ from typing import Any
 from weakref import WeakSet
 
 from hvdnb.client.registry import Record
-from hvdnb.files import write_privately
-from hvdnb.processes import ProcessId
+from hvdnb.protocol.cluster_folder import write_privately
+from hvdnb.system.processes import ProcessId
 
 FORMAT = 1
 _FILE = "owner.json"

@@ -14,11 +14,11 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_state_path
 
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator.state import END_FILE, State
 from hvdnb.errors import ClusterError, UsageError, suggestion
-from hvdnb.files import write_privately
-from hvdnb.launch.state import END_FILE, State
-from hvdnb.processes import ProcessId
-from hvdnb.spec import ClusterSpec
+from hvdnb.protocol.cluster_folder import write_privately
+from hvdnb.system.processes import ProcessId
 
 FORMAT = 1
 _RECORD_FILE = "cluster.json"

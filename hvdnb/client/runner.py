@@ -19,9 +19,9 @@ from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, UsageError
 from hvdnb.serialization import import_path
-from hvdnb.spec import ClusterSpec
 
 _REFRESH_SECONDS = 0.1
 

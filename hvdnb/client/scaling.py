@@ -7,9 +7,9 @@ from typing import Any
 
 from hvdnb.client.cluster import Cluster
 from hvdnb.client.job import Job
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import format_table
 from hvdnb.placement.layout import Placement
-from hvdnb.spec import ClusterSpec
-from hvdnb.values import format_table
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from hvdnb.config.values import part_of
 from hvdnb.errors import UsageError
-from hvdnb.values import part_of
 
 
 def split(values: Mapping[str, Any], ranks: int) -> list[dict[str, Any]]:

@@ -16,13 +16,13 @@ from hvdnb.client.connection import Connection
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.registry import Record
 from hvdnb.client.view import TextView
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator import preview
 from hvdnb.errors import ClusterError, Interrupted, SetupError, UsageError
-from hvdnb.launch import preview
-from hvdnb.launch.launchers import choose_launcher
+from hvdnb.launchers import choose_launcher
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.table import describe_placements
-from hvdnb.processes import ProcessId, python_command
-from hvdnb.spec import ClusterSpec
+from hvdnb.system.processes import ProcessId, python_command
 
 _START_SECONDS = 600
 
@@ -117,7 +117,7 @@ def connect(record: Record, view: TextView, *patience: float) -> Connection:
 def _start_keeper(spec: ClusterSpec, folder: Path) -> ProcessId:
     orders = {"owner": None if spec.keep else ProcessId.of(os.getpid()), "spec": asdict(spec)}
     started = subprocess.run(
-        python_command("hvdnb.launch.keeper", folder),
+        python_command("hvdnb.coordinator.coordinator", folder),
         input=json.dumps(orders),
         # MPI_Init in this process sets variables behind Python's back, which are not inherited.
         env=os.environ,

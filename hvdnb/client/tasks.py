@@ -3,7 +3,7 @@
 import math
 from statistics import median
 
-from hvdnb.messages import Progress
+from hvdnb.protocol.events import Progress
 
 MOST_POINTS = 240
 # A rank is a straggler if its own part of a step takes this much longer than the others'.

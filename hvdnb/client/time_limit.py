@@ -4,7 +4,7 @@ import sys
 import time
 
 from hvdnb.client.registry import Record
-from hvdnb.values import format_duration
+from hvdnb.config.values import format_duration
 
 _WARN_AT_SECONDS = (600, 120)
 _READ_SECONDS = 2.0

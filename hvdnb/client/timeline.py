@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdnb.client.connection import Connection
+from hvdnb.config.values import format_table
 from hvdnb.errors import UsageError
 from hvdnb.placement.layout import Placement
-from hvdnb.values import format_table
 
 Recording = dict[str, Any]
 _ROWS_SHOWN = 16

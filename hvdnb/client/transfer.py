@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import Any
 
-from hvdnb import shortcut
 from hvdnb.client.connection import Connection
 from hvdnb.client.link import Reply
+from hvdnb.protocol import shared_memory
 from hvdnb.serialization import CHUNK, check_memory, padded
 
 # No more, or a slot would be written again before its piece has been taken.
-_PIECES_IN_FLIGHT = shortcut.SLOTS
+_PIECES_IN_FLIGHT = shared_memory.SLOTS
 
 
 def _results(connection: Connection, requests: Iterable[Future[Reply]]) -> Iterator[Reply]:
@@ -27,21 +27,21 @@ def _results(connection: Connection, requests: Iterable[Future[Reply]]) -> Itera
 def upload(connection: Connection, rank: int, parts: Sequence[memoryview]) -> None:
     sizes = [part.nbytes for part in parts]
 
-    def requests(way: shortcut.Shortcut | None) -> Iterator[Future[Reply]]:
+    def requests(way: shared_memory.Shortcut | None) -> Iterator[Future[Reply]]:
         for number, (offset, piece) in enumerate(_pieces(parts)):
             content: dict[str, Any] = {"buffers": [piece]}
             if way:
-                slot = number % shortcut.SLOTS
+                slot = number % shared_memory.SLOTS
                 way.put(slot, piece)
                 content = {"shared": [way, slot, len(piece)]}
             first = None if offset else sizes
             yield from connection.send([rank], "upload", offset=offset, sizes=first, **content)
 
-    def reaches(way: shortcut.Shortcut) -> bool:
+    def reaches(way: shared_memory.Shortcut) -> bool:
         return connection.result(connection.send([rank], "reaches", way=way)[0])[0]["answer"]
 
     try:
-        with shortcut.opened() if sum(sizes) > CHUNK else nullcontext() as way:
+        with shared_memory.opened() if sum(sizes) > CHUNK else nullcontext() as way:
             deque(_results(connection, requests(way if way and reaches(way) else None)), maxlen=0)
     except BaseException:
         connection.send([rank], "discard")

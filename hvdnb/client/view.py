@@ -8,8 +8,8 @@ from typing import Any
 from hvdnb.client.job import Job
 from hvdnb.client.merge import Entry
 from hvdnb.client.tasks import Task
-from hvdnb.messages import Progress
-from hvdnb.values import format_duration, format_indices, name_ranks
+from hvdnb.config.values import format_duration, format_indices, name_ranks
+from hvdnb.protocol.events import Progress
 
 _PROGRESS_SECONDS = 10.0
 

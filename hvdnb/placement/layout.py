@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import format_indices
 from hvdnb.errors import UsageError
-from hvdnb.hosts import Host
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.topology import Core, Topology
-from hvdnb.spec import ClusterSpec
-from hvdnb.values import format_indices
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from hvdnb.config.values import read_text
 from hvdnb.errors import UsageError
 from hvdnb.placement.topology import Core, cores_of
-from hvdnb.values import read_text
 
 _REMEDY = "Make the file on one compute node with `lscpu -p > FILE`."
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import format_indices, format_table
 from hvdnb.placement.layout import Placement
-from hvdnb.spec import ClusterSpec
-from hvdnb.values import format_indices, format_table
 
 
 def describe_placements(placements: Sequence[Placement], spec: ClusterSpec) -> str:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hvdnb.config.values import parse_indices
 from hvdnb.placement.gpus import NVIDIA_MASK, Gpu, visible_gpus
 from hvdnb.placement.quota import cpu_quota
-from hvdnb.values import parse_indices
 
 
 @dataclass(frozen=True, order=True)

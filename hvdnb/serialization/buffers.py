@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import psutil
 
+from hvdnb.config.values import format_size
 from hvdnb.errors import UsageError
-from hvdnb.values import format_size
 
 TRANSFER_LIMIT = 16 * 1024**3
 # Transfers go in pieces, which bounds the controller's memory and lets an interrupt in.

@@ -6,8 +6,8 @@ from contextlib import suppress
 from hvdnb.errors import SetupError
 from hvdnb.toolchain.choices import Choices, remember, remembered_choices
 from hvdnb.toolchain.environment import installed_horovod
-from hvdnb.toolchain.guard import build_guard_library
-from hvdnb.toolchain.mpi import Mpi, describe_mpi
+from hvdnb.toolchain.mpi.guard import build_guard_library
+from hvdnb.toolchain.mpi.installation import Mpi, describe_mpi
 from hvdnb.toolchain.plan import choose_mpi, find_candidate, with_remembered
 from hvdnb.toolchain.store import Report, report_nothing
 

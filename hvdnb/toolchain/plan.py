@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from hvdnb.errors import SetupError
 from hvdnb.toolchain.choices import Choices, remembered_choices
-from hvdnb.toolchain.cuda import Cuda, find_cuda, missing_cuda
 from hvdnb.toolchain.environment import Horovod, installed_horovod, installed_tensorflow
-from hvdnb.toolchain.mpi import Mpi, default_mpiexec, describe_mpi, mpiexec_linked_to
-from hvdnb.toolchain.proof import is_proved
-from hvdnb.toolchain.recipe import Recipe, make_recipe
+from hvdnb.toolchain.horovod.cuda import Cuda, find_cuda, missing_cuda
+from hvdnb.toolchain.horovod.proof import is_proved
+from hvdnb.toolchain.horovod.recipe import Recipe, make_recipe
+from hvdnb.toolchain.mpi.installation import Mpi, default_mpiexec, describe_mpi, mpiexec_linked_to
 
 
 @dataclass(frozen=True)

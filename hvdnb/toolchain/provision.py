@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvdnb.errors import SetupError
-from hvdnb.toolchain.build import obtain_wheel
+from hvdnb.system.versions import with_untested_remark
 from hvdnb.toolchain.choices import Choices
 from hvdnb.toolchain.environment import (
     hides_install_folder,
@@ -14,16 +14,16 @@ from hvdnb.toolchain.environment import (
     installed_horovod,
     package_folder,
 )
-from hvdnb.toolchain.install import READ_ONLY_REMEDY, installed_on_trial, require_writable
-from hvdnb.toolchain.mpi import Mpi
+from hvdnb.toolchain.horovod.build import obtain_wheel
+from hvdnb.toolchain.horovod.install import READ_ONLY_REMEDY, installed_on_trial, require_writable
+from hvdnb.toolchain.horovod.proof import prove
+from hvdnb.toolchain.horovod.recipe import Recipe
+from hvdnb.toolchain.horovod.source import adopt_source
+from hvdnb.toolchain.horovod.wheel import REQUIREMENTS
+from hvdnb.toolchain.mpi.installation import Mpi
 from hvdnb.toolchain.plan import Candidate, choose_recipe, find_candidate, with_remembered
 from hvdnb.toolchain.process import Log
-from hvdnb.toolchain.proof import prove
-from hvdnb.toolchain.recipe import Recipe
-from hvdnb.toolchain.source import adopt_source
 from hvdnb.toolchain.store import Report, cache_folder, environment_folder, locked
-from hvdnb.toolchain.wheel import REQUIREMENTS
-from hvdnb.versions import with_untested_remark
 
 _PROVING = "Checking Horovod with a two-rank allreduce"
 

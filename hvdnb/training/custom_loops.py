@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training.lockstep import training
 from hvdnb.training.progress import Reporter
+from hvdnb.worker.context import worker
 
 Item = TypeVar("Item")
 

@@ -7,20 +7,21 @@ from typing import Any
 
 import keras
 
-from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import callback_rules, metrics, overrides, replicas
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request
+from hvdnb.training.keras import callback_rules, metrics, overrides
 from hvdnb.training.lockstep import next_test_step
+from hvdnb.training.model_state import replicas
 from hvdnb.training.progress import Reporter
-from hvdnb.training.stepper import Stepper, any_batch
-from hvdnb.training.steps import cached, may_need_all_ranks, test_step, traced
+from hvdnb.training.step.stepper import Stepper, any_batch
+from hvdnb.training.step.steps import cached, may_need_all_ranks, test_step, traced
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
+from hvdnb.worker.context import worker
 
 
 def evaluate(

@@ -9,24 +9,25 @@ from typing import Any
 
 import keras
 
-from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
-from hvdnb.training import callback_rules, exchange, overrides, settings
-from hvdnb.training.callbacks import (
+from hvdnb.training import exchange, settings
+from hvdnb.training.checkpoints import Arguments, Checkpoints, FitState
+from hvdnb.training.data.feeds import GeneratorFeed, Position
+from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_ownership
+from hvdnb.training.data.ownership import Request, check_no_leak
+from hvdnb.training.evaluation import require_compiled
+from hvdnb.training.gradients.sharded_update import check_can_shard
+from hvdnb.training.keras import callback_rules, overrides
+from hvdnb.training.keras.callbacks import (
     BroadcastGlobalVariablesCallback,
     LearningRateWarmupCallback,
     MetricAverageCallback,
     process_set_of,
     settable_rate,
 )
-from hvdnb.training.checkpoints import Arguments, Checkpoints, FitState
-from hvdnb.training.data.feeds import GeneratorFeed, Position
-from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_ownership
-from hvdnb.training.data.ownership import Request, check_no_leak
-from hvdnb.training.evaluation import require_compiled
 from hvdnb.training.loop import Loop, Plan
-from hvdnb.training.sharded_update import check_can_shard
 from hvdnb.training.validation import Validation
+from hvdnb.worker.context import note, worker
 
 
 def fit(

@@ -9,5 +9,5 @@ def global_batch(tensor: Any) -> Any:
 
     Gradients flow back to the rank that has each row. In one process this is `tensor` itself.
     """
-    statistics = sys.modules.get("hvdnb.training.batch_statistics")
+    statistics = sys.modules.get("hvdnb.training.step.batch_statistics")
     return statistics.rows_of_all_ranks(tensor) if statistics else tensor

@@ -9,10 +9,10 @@ import horovod.tensorflow as hvd
 import keras
 import numpy as np
 
-from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
 from hvdnb.training.exchange import EVERYONE
+from hvdnb.worker.context import note, worker
 
 
 class Point(IntEnum):

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import cloudpickle
 
-from hvdnb.engine.context import worker
 from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.training import exchange
+from hvdnb.worker.context import worker
 
 Result = TypeVar("Result")
 

@@ -17,9 +17,9 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
+from hvdnb.worker.context import worker
 
 _ROUND_BYTES = 4 * 1024**2
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from hvdnb.engine.context import worker
-from hvdnb.messages import Progress
+from hvdnb.protocol.events import Progress
+from hvdnb.worker.context import worker
 
 _REPORT_SECONDS = 0.25
 # From all ranks together, whatever their number.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hvdnb.engine.context import note
 from hvdnb.training import exchange
+from hvdnb.worker.context import note
 
 HOW_TO_SWEEP = (
     "All ranks train one model together. For a sweep, let each rank train its own with model.fit, "

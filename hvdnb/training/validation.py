@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hvdnb.training import overrides
 from hvdnb.training.data import arrays
 from hvdnb.training.data.feeds import ArrayFeed, Feed
 from hvdnb.training.data.inputs import make_feed
 from hvdnb.training.data.ownership import Request
 from hvdnb.training.evaluation import as_keras_returns, evaluate_batches, one_pass
+from hvdnb.training.keras import overrides
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
 

@@ -1,1 +1,1 @@
-"""A worker process from its start until it serves requests."""
+"""A worker process: it runs jobs, and keeps the ranks from waiting for each other forever."""

@@ -5,9 +5,9 @@ import socket
 import sys
 from pathlib import Path
 
-from hvdnb.messages import last_words
-from hvdnb.orders import FOLDER_VARIABLE, WorkerOrders
-from hvdnb.processes import python_command
+from hvdnb.protocol.events import last_words
+from hvdnb.protocol.worker_config import FOLDER_VARIABLE, WorkerOrders
+from hvdnb.system.processes import python_command
 from hvdnb.worker.pinning import pin
 from hvdnb.worker.sentinel import fork_watched_worker
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import hvdnb
-from hvdnb.engine import context
-from hvdnb.messages import Event
+from hvdnb.backends.horovod_tf import tensorflow_setup
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
-from hvdnb.spec import ClusterSpec
-from hvdnb.worker import frameworks
+from hvdnb.protocol.events import Event
+from hvdnb.worker import context
 
 if TYPE_CHECKING:
-    from hvdnb.engine.runtime import Runtime
+    from hvdnb.backends.horovod_tf.runtime import Runtime
 
 
 class Rank(NamedTuple):
@@ -35,12 +35,12 @@ def assemble(
     folder: Path,
 ) -> Rank:
     gc.disable()  # Collecting while TensorFlow loads takes a fifth of the time, and frees little.
-    notes = frameworks.configure(spec, placement, world, address)
+    notes = tensorflow_setup.configure(spec, placement, world, address)
 
-    from hvdnb.engine.lifecycle import Lifecycle
-    from hvdnb.engine.runtime import Runtime, tune_fusion
-    from hvdnb.engine.supervisor import Supervisor
-    from hvdnb.training import horovod_names
+    from hvdnb.backends.horovod_tf import horovod_names
+    from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
+    from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
+    from hvdnb.worker.supervisor import Supervisor
 
     gc.freeze()
     gc.enable()
@@ -55,6 +55,6 @@ def assemble(
     Lifecycle(runtime, supervisor).install()
     runtime.stop()
     names = {"hvd": horovod_names.install(), "hvdnb": hvdnb}
-    names |= frameworks.strategy_names(spec, world, address)
-    frameworks.seed(spec)  # Last, since loading a library may draw numbers.
+    names |= tensorflow_setup.strategy_names(spec, world, address)
+    tensorflow_setup.seed(spec)  # Last, since loading a library may draw numbers.
     return Rank(worker, runtime, names, notes)

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hvdnb.engine.output import OutputPump
-from hvdnb.messages import last_words
-from hvdnb.orders import WorkerOrders
-from hvdnb.rank_files import RankFiles
+from hvdnb.config.batch_mode import is_batch_job
+from hvdnb.protocol.events import last_words
+from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.protocol.worker_config import WorkerOrders
 from hvdnb.serialization import keras_version
-from hvdnb.unattended import is_batch_job
-from hvdnb.versions import with_untested_remark
+from hvdnb.system.versions import with_untested_remark
 from hvdnb.worker.assembly import assemble
+from hvdnb.worker.output import OutputPump
 
 
 def boot(folder: Path, rank: int) -> None:
@@ -74,9 +74,9 @@ def _serve(
         spec, placement, world, orders.address, our_cycle_time, publish, folder
     )
 
-    from hvdnb.engine import allocator, service
-    from hvdnb.engine.app import Engine
-    from hvdnb.engine.shell import Shell
+    from hvdnb.worker import allocator, service
+    from hvdnb.worker.engine import Engine
+    from hvdnb.worker.shell import Shell
 
     engine, supervisor, hvd = Engine.instance(), worker.supervisor, names["hvd"]
     facts = {

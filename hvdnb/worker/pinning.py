@@ -4,8 +4,8 @@ import ctypes
 import os
 import platform
 
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
-from hvdnb.spec import ClusterSpec
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}
 _MPOL_PREFERRED = 1

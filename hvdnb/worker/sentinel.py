@@ -6,10 +6,10 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from hvdnb.messages import FIRST_CAUSE_FILE, last_words
-from hvdnb.processes import die_with_parent
-from hvdnb.rank_files import RankFiles
-from hvdnb.unattended import is_batch_job
+from hvdnb.config.batch_mode import is_batch_job
+from hvdnb.protocol.events import FIRST_CAUSE_FILE, last_words
+from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.system.processes import die_with_parent
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
 

@@ -31,7 +31,7 @@ model.compile(keras.optimizers.SGD(0.01), "mse")"""
 HOLDING_FIT = f"""\
 {MODEL}
 import os, time
-from hvdnb.engine.context import worker
+from hvdnb.worker.context import worker
 class Hold(keras.callbacks.Callback):
     def on_train_batch_end(self, step, logs=None):
         if step == 2 and hvd.rank() == 0 and not os.path.exists("held"):

@@ -13,9 +13,9 @@ from nbformat import v4
 
 from hvdnb.batch.script import read_script
 from hvdnb.cli.main import main
+from hvdnb.config.arguments import start_options
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import UsageError
-from hvdnb.options import start_options
-from hvdnb.spec import ClusterSpec
 
 START = "%load_ext hvdnb\n%hvd start -n 2"
 AWKWARD = """it's "a" $HOME $(id); `x`, 100% {y} #z?"""

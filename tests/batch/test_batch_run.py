@@ -22,7 +22,7 @@ from support import eventually
 from hvdnb.cli import run
 from hvdnb.cli.main import main
 from hvdnb.client import registry
-from hvdnb.options import Parser, start_options
+from hvdnb.config.arguments import Parser, start_options
 
 LOAD = "import numpy as np\nx = np.load('x.npy')\ny = x.sum(axis=1, keepdims=True)"
 # Written for horovodrun. Rank 1 is killed once, in the second epoch.

@@ -21,9 +21,9 @@ from batch_support import (
 from support import long
 
 from hvdnb.batch.standalone.placing import place_rank
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.topology import Core, Topology
-from hvdnb.spec import ClusterSpec
 
 MPIEXEC = ["mpiexec", "--oversubscribe", "-n", "2", sys.executable]
 # Open MPI 5 cannot read the `-bind-to` that horovodrun writes by default.

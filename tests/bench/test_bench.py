@@ -3,16 +3,16 @@ import json
 import pytest
 from image_folders import image_bytes, make_images
 
-from hvdnb.bench import suite
-from hvdnb.bench.tuning import Outcome, search
-from hvdnb.bench.workload import PARTS, Workload
 from hvdnb.cli.main import main
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.start_line import parse_line
 from hvdnb.errors import ClusterError
-from hvdnb.hosts import Host
 from hvdnb.placement.layout import place
 from hvdnb.placement.topology import Topology, cores_of
-from hvdnb.spec import ClusterSpec
-from hvdnb.start_line import parse_line
+from hvdnb.tools.bench import suite
+from hvdnb.tools.bench.tuning import Outcome, search
+from hvdnb.tools.bench.workload import PARTS, Workload
 
 # Beside the tests whose cluster it shares.
 pytestmark = pytest.mark.xdist_group("training")
@@ -46,7 +46,7 @@ def save_weights(cluster, model, folder, factor="1"):
     """Untrained ones, for the two classes of `records` at 32 pixels."""
     path = str(folder / "given.weights.h5")
     cluster.run(f"""
-from hvdnb.bench import models, workload
+from hvdnb.tools.bench import models, workload
 if hvd.rank() == 0:
     given = models.build(workload.Workload({model!r}, image_size=32), 2)
     given.set_weights([weight * float({factor!r}) for weight in given.get_weights()])

@@ -121,7 +121,7 @@ def test_a_large_push_goes_by_shared_memory_or_else_by_the_controller(
 @pytest.mark.xdist_group("training")
 def test_the_workers_of_a_host_share_a_pushed_array_until_one_writes(clusters):
     cluster, array = clusters(4), np.arange(25_000_000.0)
-    cluster.run("import psutil; from hvdnb.engine.allocator import release")
+    cluster.run("import psutil; from hvdnb.worker.allocator import release")
     memory = "release(); psutil.Process().memory_full_info().pss"
     before = sum(cluster.run(memory))
     cluster.push(large=array)
@@ -138,7 +138,7 @@ def test_the_workers_of_a_host_share_a_pushed_array_until_one_writes(clusters):
 def test_a_worker_that_cannot_reach_the_shared_array_gets_its_own(cluster):
     cluster.run(
         "from unittest import mock\n"
-        "barred = mock.patch('hvdnb.engine.inbox._Address.map_privately', return_value=None)\n"
+        "barred = mock.patch('hvdnb.worker.inbox._Address.map_privately', return_value=None)\n"
         "barred.start() and None"
     )
     try:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hvdnb.cli.main import main
-from hvdnb.processes import ProcessId
+from hvdnb.system.processes import ProcessId
 
 # Format 1, which every later release has to read.
 RECORD = {

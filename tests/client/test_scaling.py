@@ -1,8 +1,8 @@
 import pytest
 
 from hvdnb.client.scaling import Run, Study, _resized
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
-from hvdnb.spec import ClusterSpec
 
 
 def test_efficiency_is_relative_to_the_smallest_size():

@@ -7,11 +7,11 @@ from support import PATIENCE, assert_healthy
 
 import hvdnb
 from hvdnb.cli.main import main
-from hvdnb.doctor import examination
-from hvdnb.doctor.gather import sidebar
-from hvdnb.doctor.gather.host import local_host
-from hvdnb.doctor.gather.links import measure_links
-from hvdnb.notebook import magics
+from hvdnb.jupyter import magics
+from hvdnb.tools.doctor import examination
+from hvdnb.tools.doctor.gather import sidebar
+from hvdnb.tools.doctor.gather.host import local_host
+from hvdnb.tools.doctor.gather.links import measure_links
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,9 @@ def test_a_rank_that_does_not_answer_costs_no_variables(cluster):
     def measure_with_a_silent_peer():
         from unittest import mock
 
-        with mock.patch.multiple("hvdnb.doctor.gather.links", _PATIENCE=0.3, _answer=mock.Mock()):
+        with mock.patch.multiple(
+            "hvdnb.tools.doctor.gather.links", _PATIENCE=0.3, _answer=mock.Mock()
+        ):
             return measure_links([1])
 
     began = time.monotonic()

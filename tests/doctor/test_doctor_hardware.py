@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from hvdnb.doctor.facts import Port
-from hvdnb.doctor.gather import machine
-from hvdnb.doctor.gather.storage import describe_storage
-from hvdnb.doctor.judge.storage import judge_storage
+from hvdnb.tools.doctor.facts import Port
+from hvdnb.tools.doctor.gather import machine
+from hvdnb.tools.doctor.gather.storage import describe_storage
+from hvdnb.tools.doctor.judge.storage import judge_storage
 
 FOLDER = "stripe_count:  {} stripe_size:   33554432 pattern:       raid0 stripe_offset: -1\n"
 PART = """

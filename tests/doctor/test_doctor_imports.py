@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from hvdnb import toolchain
-from hvdnb.doctor.gather.host import local_host
-from hvdnb.doctor.gather.software import probed_software
-from hvdnb.doctor.judge.host import judge_host
-from hvdnb.doctor.judge.imports import judge_imports
-from hvdnb.symptoms import explain
+from hvdnb.system.error_hints import explain
+from hvdnb.tools.doctor.gather.host import local_host
+from hvdnb.tools.doctor.gather.software import probed_software
+from hvdnb.tools.doctor.judge.host import judge_host
+from hvdnb.tools.doctor.judge.imports import judge_imports
 
 LOAD = "import ctypes, os; ctypes.CDLL({!r}, os.RTLD_NOW)\n"
 # Loading the real ones takes seconds, and these tests are about what comes after them.

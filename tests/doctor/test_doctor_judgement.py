@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from hvdnb.doctor.facts import Failure, Host, Launcher, Limit, Link, Port, Software
-from hvdnb.doctor.finding import merge
-from hvdnb.doctor.gather.links import choose_peers
-from hvdnb.doctor.judge.host import judge_host
-from hvdnb.doctor.judge.links import judge_links
-from hvdnb.doctor.judge.versions import judge_versions
-from hvdnb.doctor.report import Report
+from hvdnb.tools.doctor.facts import Failure, Host, Launcher, Limit, Link, Port, Software
+from hvdnb.tools.doctor.finding import merge
+from hvdnb.tools.doctor.gather.links import choose_peers
+from hvdnb.tools.doctor.judge.host import judge_host
+from hvdnb.tools.doctor.judge.links import judge_links
+from hvdnb.tools.doctor.judge.versions import judge_versions
+from hvdnb.tools.doctor.report import Report
 
 VERSIONS = {
     "Python": "3.11.9",

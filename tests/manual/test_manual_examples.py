@@ -14,7 +14,7 @@ from pages import PAGES, ROOT, all_examples, examples
 from support import Kernel, long
 
 from hvdnb.cli.main import main
-from hvdnb.options import Parser
+from hvdnb.config.arguments import Parser
 
 ELSEWHERE = re.compile(r"%hvd start(?! -n 2$).*", re.MULTILINE)
 # What the examples take for granted.

@@ -7,9 +7,9 @@ import tomllib
 import pytest
 from pages import PAGES, ROOT, prose
 
-from hvdnb import versions
 from hvdnb.cli.main import _COMMANDS
-from hvdnb.notebook import parsers
+from hvdnb.jupyter import parsers
+from hvdnb.system import versions
 
 SOURCES = sorted((ROOT / "hvdnb").rglob("*.py"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

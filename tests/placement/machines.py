@@ -1,8 +1,8 @@
-from hvdnb.hosts import Host
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.layout import hosts_needed, place
 from hvdnb.placement.topology import Core, Topology
-from hvdnb.spec import ClusterSpec
 
 
 def machine(sockets, cores, gpus=(), claimed=(), quota=None):

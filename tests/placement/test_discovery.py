@@ -10,11 +10,11 @@ import pynvml
 import pytest
 
 from hvdnb.cli.main import main
+from hvdnb.config.values import format_indices
 from hvdnb.placement import gpus
 from hvdnb.placement.gpus import Gpu, visible_gpus
 from hvdnb.placement.quota import cpu_quota
 from hvdnb.placement.topology import local_topology
-from hvdnb.values import format_indices
 
 
 def write(root, files):
@@ -105,7 +105,7 @@ PINNING = """
 import os, tensorflow as tf
 from tensorflow.python.eager import context
 from machines import layout, machine
-from hvdnb.worker.frameworks import pin_gpu
+from hvdnb.backends.horovod_tf.tensorflow_setup import pin_gpu
 
 # TensorFlow's own bookkeeping, over a stand-in list of physical devices.
 tf.config.list_physical_devices()

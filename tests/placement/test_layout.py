@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from machines import layout, machine
 
 from hvdnb import UsageError
+from hvdnb.config.values import format_indices, parse_indices
 from hvdnb.placement.claims import Claims, with_claims
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.topology import Core, Topology
 from hvdnb.toolchain import find_mpi
-from hvdnb.values import format_indices, parse_indices
 
 
 def cores(placements):

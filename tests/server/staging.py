@@ -9,12 +9,12 @@ import time
 from dataclasses import asdict
 
 from hvdnb.client.registry import Record
-from hvdnb.launch.state import END_FILE, State
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator.state import END_FILE, State
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Core, Topology
-from hvdnb.processes import ProcessId
-from hvdnb.spec import ClusterSpec
+from hvdnb.system.processes import ProcessId
 
 
 def gpu_nodes(count):

@@ -11,12 +11,12 @@ from IPython.utils.text import DollarFormatter
 from staging import gpu_nodes
 
 from hvdnb.agent.usage import Usage
-from hvdnb.launch.state import State
-from hvdnb.notebook.parsers import command_parser
-from hvdnb.options import split_line, start_options
-from hvdnb.server import form, model
-from hvdnb.server.host_map import map_hosts
-from hvdnb.start_line import read_line, write_line
+from hvdnb.config.arguments import split_line, start_options
+from hvdnb.config.start_line import read_line, write_line
+from hvdnb.coordinator.state import State
+from hvdnb.jupyter.parsers import command_parser
+from hvdnb.jupyter.server import form, model
+from hvdnb.jupyter.server.host_map import map_hosts
 
 AWKWARD = st.text("ax.$'\"\\{}#?!%-= é", min_size=1, max_size=12).map(str.strip).filter(bool)
 

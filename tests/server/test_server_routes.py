@@ -12,8 +12,8 @@ from staging import Stage, gpu_nodes
 from support import eventually
 
 from hvdnb.client import registry
-from hvdnb.launch.state import END_FILE
-from hvdnb.server.routes import ROUTES
+from hvdnb.coordinator.state import END_FILE
+from hvdnb.jupyter.server.routes import ROUTES
 
 SECRET = "hunter2-hunter2"
 REQUESTS = [

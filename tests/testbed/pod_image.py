@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from hvdnb.toolchain.guard import build_guard_library, guard_library
+from hvdnb.toolchain.mpi.guard import build_guard_library, guard_library
 from testbed.bare_root import CHECKOUT, lay_out
 
 IMAGE = "localhost/bare:1"

@@ -10,13 +10,13 @@ from unittest.mock import patch
 from sandbox import QUICK_COMPILER
 
 from hvdnb.toolchain import find_mpi
-from hvdnb.toolchain.build import obtain_wheel
 from hvdnb.toolchain.environment import BUILD_RECORD, installed_tensorflow
-from hvdnb.toolchain.patches import CURRENT_TENSORFLOW
+from hvdnb.toolchain.horovod.build import obtain_wheel
+from hvdnb.toolchain.horovod.patches import CURRENT_TENSORFLOW
+from hvdnb.toolchain.horovod.recipe import VERSION, make_recipe
+from hvdnb.toolchain.horovod.wheel import DIST_INFO
 from hvdnb.toolchain.process import Log
-from hvdnb.toolchain.recipe import VERSION, make_recipe
 from hvdnb.toolchain.store import appearing_whole, cache_folder, locked, report_nothing
-from hvdnb.toolchain.wheel import DIST_INFO
 
 
 def site_horovod() -> Path:

@@ -15,9 +15,9 @@ from site_build import site_horovod
 from support import long
 
 from hvdnb.toolchain import find_mpi
-from hvdnb.toolchain.source import obtain_source
+from hvdnb.toolchain.horovod.source import obtain_source
+from hvdnb.toolchain.horovod.tools import obtain_cmake
 from hvdnb.toolchain.store import report_nothing
-from hvdnb.toolchain.tools import obtain_cmake
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
@@ -110,7 +110,7 @@ def test_a_sites_mpi_and_the_nccl_variant_are_built_and_kept(tmp_path):
 
 def test_cmake_is_fetched_into_the_cache_where_none_is_installed(tmp_path):
     sandbox = Sandbox(tmp_path)
-    program = "from hvdnb.toolchain.tools import obtain_cmake; print(obtain_cmake(print))"
+    program = "from hvdnb.toolchain.horovod.tools import obtain_cmake; print(obtain_cmake(print))"
     cmake = sandbox.run(program, PATH="/nowhere").splitlines()[-1]
     assert cmake.startswith(str(sandbox.cache))
     assert subprocess.check_output([cmake, "--version"], text=True).startswith("cmake version 3.")

@@ -11,11 +11,11 @@ import threading
 import pytest
 
 from hvdnb.errors import SetupError
-from hvdnb.toolchain.download import download
-from hvdnb.toolchain.indexes import configured_indexes
-from hvdnb.toolchain.source import FILE_NAME, obtain_source
+from hvdnb.toolchain.horovod.download import download
+from hvdnb.toolchain.horovod.indexes import configured_indexes
+from hvdnb.toolchain.horovod.source import FILE_NAME, obtain_source
+from hvdnb.toolchain.horovod.tools import newest_cmake_wheel
 from hvdnb.toolchain.store import report_nothing
-from hvdnb.toolchain.tools import newest_cmake_wheel
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -41,7 +41,9 @@ def no_other_index(monkeypatch, tmp_path):
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     monkeypatch.setenv("HVDNB_CACHE", str(tmp_path / "cache"))
     # A setting that went unread must fail here, and not fall back to the real index.
-    monkeypatch.setattr("hvdnb.toolchain.indexes.PUBLIC_INDEX", (tmp_path / "none").as_uri())
+    monkeypatch.setattr(
+        "hvdnb.toolchain.horovod.indexes.PUBLIC_INDEX", (tmp_path / "none").as_uri()
+    )
 
 
 @pytest.fixture

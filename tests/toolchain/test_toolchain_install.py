@@ -6,9 +6,9 @@ from importlib import metadata
 
 import pytest
 
-from hvdnb.toolchain.install import installed_on_trial
+from hvdnb.toolchain.horovod.install import installed_on_trial
+from hvdnb.toolchain.horovod.wheel import DIST_INFO, WHEEL_NAME, is_intact, pack_wheel
 from hvdnb.toolchain.store import report_nothing
-from hvdnb.toolchain.wheel import DIST_INFO, WHEEL_NAME, is_intact, pack_wheel
 
 pytestmark = pytest.mark.timeout(30)
 

@@ -11,10 +11,10 @@ from sandbox import separate_prefix
 
 from hvdnb.errors import UsageError
 from hvdnb.toolchain import find_mpi
-from hvdnb.toolchain.guard import build_guard_library
-from hvdnb.toolchain.mpi import describe_mpi
-from hvdnb.toolchain.mpiexec import local_command
-from hvdnb.toolchain.proof import local_environment
+from hvdnb.toolchain.horovod.proof import local_environment
+from hvdnb.toolchain.mpi.guard import build_guard_library
+from hvdnb.toolchain.mpi.installation import describe_mpi
+from hvdnb.toolchain.mpi.mpiexec import local_command
 
 pytestmark = pytest.mark.timeout(60)
 

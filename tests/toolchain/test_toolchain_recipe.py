@@ -7,11 +7,11 @@ import pytest
 from sandbox import Sandbox
 
 from hvdnb.toolchain import find_mpi
-from hvdnb.toolchain.cuda import Cuda
 from hvdnb.toolchain.environment import installed_tensorflow
-from hvdnb.toolchain.recipe import make_recipe
+from hvdnb.toolchain.horovod.cuda import Cuda
+from hvdnb.toolchain.horovod.recipe import make_recipe
+from hvdnb.toolchain.horovod.tools import job_count
 from hvdnb.toolchain.store import read_record, write_record
-from hvdnb.toolchain.tools import job_count
 
 pytestmark = pytest.mark.timeout(60)
 

@@ -167,7 +167,7 @@ class Recorder(keras.Model):
         return self.dense(x)
 
     def train_step(self, batch):
-        from hvdnb.training.tracing import current_share
+        from hvdnb.training.step.tracing import current_share
 
         if current_share() > 0:
             self.seen.extend(batch[1].numpy().tolist())

@@ -8,15 +8,15 @@ from keras import layers
 from recipes import assert_replicas, classifier, data
 
 import hvdnb
-from hvdnb.training import buckets
+from hvdnb.training.gradients import buckets
 
 
 @pytest.fixture
 def as_across_hosts(cluster):
     cluster.run(
-        "from unittest import mock; from hvdnb.engine.context import worker\n"
+        "from unittest import mock; from hvdnb.worker.context import worker\n"
         "patches = [mock.patch.object(worker(), 'sends_while_computing', True),\n"
-        "           mock.patch('hvdnb.training.buckets._BUCKET_BYTES', 64)]\n"
+        "           mock.patch('hvdnb.training.gradients.buckets._BUCKET_BYTES', 64)]\n"
         "for patch in patches: patch.start()"
     )
     yield cluster

@@ -1,6 +1,6 @@
 import tensorflow as tf
 
-from hvdnb.training.direct_calls import DirectCalls
+from hvdnb.training.step.direct_calls import DirectCalls
 
 
 def test_repeated_and_changing_arguments_give_what_the_function_gives():

@@ -8,7 +8,7 @@ from keras.optimizers import SGD, Adam, AdamW, schedules
 from recipes import assert_close, classifier, data
 
 import hvdnb
-from hvdnb.training import fused_updates
+from hvdnb.training.gradients import fused_updates
 
 
 class Halved(Adam):

@@ -10,7 +10,7 @@ from support import long
 
 import hvdnb
 from hvdnb import CellError
-from hvdnb.engine.context import worker
+from hvdnb.worker.context import worker
 
 
 def without_decayed_bias():

@@ -83,7 +83,7 @@ def test_hosts_that_share_the_folder_write_whole_files_and_report_a_difference(
         os.setxattr(tmp_path, "user.probe", b"")
     except OSError:
         pytest.skip("The temporary folder has no extended attributes.")
-    workers.run("from hvdnb.engine.context import worker; home = worker().folder")
+    workers.run("from hvdnb.worker.context import worker; home = worker().folder")
     try:
         # Ranks on different hosts have different folders for their records.
         workers.run("worker().folder = folder / f'host-{r}'; worker().folder.mkdir()")

@@ -8,9 +8,9 @@ import pytest
 from batch_support import export, finished, write_notebook
 
 import hvdnb
-from hvdnb.launch.plan import hash_seed
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator.plan import hash_seed
 from hvdnb.serialization import import_path
-from hvdnb.spec import ClusterSpec
 
 
 @pytest.mark.parametrize("module", ["horovod.keras", "horovod.tensorflow.keras"])

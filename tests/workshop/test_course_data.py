@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdnb import lessons
+from hvdnb.tools import lessons
 
 pytestmark = pytest.mark.system
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")

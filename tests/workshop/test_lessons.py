@@ -8,8 +8,8 @@ import pytest
 from nbclient import NotebookClient
 from support import processes_of
 
-from hvdnb import lessons
 from hvdnb.cli.main import main
+from hvdnb.tools import lessons
 
 NAMES = sorted(path.stem for path in lessons.installed_folder().glob("[0-9]*.ipynb"))
 NEED_DEBIANS_DATA = ("04", "05")

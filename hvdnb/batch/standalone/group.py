@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdnb.messages import Failed, Finished
+from hvdnb.protocol.events import Failed, Finished
 
 
 @dataclass

@@ -21,15 +21,15 @@ from hvdnb.batch.standalone.plain_cells import Finish, Packed, PlainCells, displ
 from hvdnb.batch.steps import Step
 from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.diagnosis import diagnose, drift_warnings
-from hvdnb.engine.pushed_code import PushedCode
+from hvdnb.config.arguments import start_options
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import parse_indices
+from hvdnb.coordinator.plan import HASH_SEED, hash_seed
 from hvdnb.errors import HvdnbError, UsageError
-from hvdnb.launch.plan import HASH_SEED, hash_seed
-from hvdnb.notebook.parsers import pulled_names, variable_names
-from hvdnb.options import start_options
+from hvdnb.jupyter.parsers import pulled_names, variable_names
 from hvdnb.serialization import variables
 from hvdnb.serialization.import_path import ImportPath
-from hvdnb.spec import ClusterSpec
-from hvdnb.values import parse_indices
+from hvdnb.worker.pushed_code import PushedCode
 
 _HASHES_DIFFER = (
     f"the ranks order their sets differently. Give them all the same number in {HASH_SEED}, "

@@ -15,24 +15,24 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from hvdnb.agent.inventory import local_interfaces, source_address
-from hvdnb.agent.wire import LOOPBACK
+from hvdnb.agent.ticket import LOOPBACK
 from hvdnb.batch.standalone.group import Group, Outcome
 from hvdnb.batch.standalone.launchers import announced_size
 from hvdnb.batch.standalone.placing import place_rank, settle
 from hvdnb.client.tasks import Task
 from hvdnb.client.view import TextView
-from hvdnb.engine import stacks
-from hvdnb.engine.agreement import UNINTERRUPTIBLE
+from hvdnb.config.batch_mode import BATCH_VARIABLE, SAVE_SECONDS
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator.network import BRIDGES
+from hvdnb.coordinator.plan import TUNED
 from hvdnb.errors import SetupError, UsageError
-from hvdnb.launch.network import BRIDGES
-from hvdnb.launch.plan import TUNED
-from hvdnb.messages import Event, Finished, Progress, Stalled, WaitingFor
 from hvdnb.placement.table import describe_placements
 from hvdnb.placement.topology import local_topology
-from hvdnb.spec import ClusterSpec
+from hvdnb.protocol.events import Event, Finished, Progress, Stalled, WaitingFor
 from hvdnb.toolchain import find_mpi
 from hvdnb.toolchain.environment import installed_horovod
-from hvdnb.unattended import BATCH_VARIABLE, SAVE_SECONDS
+from hvdnb.worker import stacks
+from hvdnb.worker.agreement import UNINTERRUPTIBLE
 from hvdnb.worker.assembly import assemble
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -111,8 +111,8 @@ class MpiGroup(Group):
         return names
 
     def run(self, work: Callable[[], None]) -> Outcome:
-        from hvdnb.engine import uncounted
-        from hvdnb.engine.supervisor import JobState
+        from hvdnb.backends.horovod_tf import uncounted
+        from hvdnb.worker.supervisor import JobState
 
         outcome = self._outcome = Outcome()
         self._board, self._view = _Board(), TextView()

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from hvdnb.backends.horovod_tf import tensorflow_setup
 from hvdnb.batch.standalone.group import Group, Outcome
 from hvdnb.batch.standalone.placing import place_rank, settle
-from hvdnb.engine import stacks
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, UsageError
 from hvdnb.placement.topology import local_topology
-from hvdnb.spec import ClusterSpec
-from hvdnb.worker import frameworks
+from hvdnb.worker import stacks
 
 # Far from the keys that the strategy counts up to.
 _GROUP_KEY = _FIRST_INSTANCE_KEY = 2**30
@@ -39,7 +39,7 @@ class StrategyGroup(Group):
         placement = place_rank(0, [(socket.gethostname(), topology)], spec)
         settle(placement, [placement], topology, spec)
         os.environ.update(RANK=str(self.rank), LOCAL_RANK="0", WORLD_SIZE=str(self.size))
-        for note in frameworks.load_tensorflow(spec, placement):
+        for note in tensorflow_setup.load_tensorflow(spec, placement):
             print(f"hvdnb: {note}", file=sys.stderr)
         import tensorflow as tf
 
@@ -54,7 +54,7 @@ class StrategyGroup(Group):
                 "Give it with --env on the start line."
             )
         os.environ.update(environment)
-        frameworks.seed(self._spec)
+        tensorflow_setup.seed(self._spec)
         hvd = SimpleNamespace(
             init=lambda: None,
             rank=lambda: self.rank,

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hvdnb.hosts import Host
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement, place
 from hvdnb.placement.topology import Topology
-from hvdnb.spec import ClusterSpec
 from hvdnb.worker.pinning import pin
 
 

@@ -14,11 +14,11 @@ from typing import Any
 from hvdnb import serialization
 from hvdnb.batch import main_module
 from hvdnb.client import scattering
-from hvdnb.engine import stacks
 from hvdnb.errors import CellError
-from hvdnb.processes import die_with_parent, python_command
 from hvdnb.serialization import variables
-from hvdnb.toolchain.mpiexec import outside_any_job
+from hvdnb.system.processes import die_with_parent, python_command
+from hvdnb.toolchain.mpi.mpiexec import outside_any_job
+from hvdnb.worker import stacks
 
 Packed = list[bytearray]
 

@@ -1,6 +1,6 @@
 """Saving a fit to a folder, and resuming it from there."""
 
-from hvdnb.training.checkpoints.keeper import Checkpoints
+from hvdnb.training.checkpoints.manager import Checkpoints
 from hvdnb.training.checkpoints.settings import Arguments
 from hvdnb.training.checkpoints.state import FitState
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from hvdnb.training.attributes import is_users
+from hvdnb.training.model_state.attributes import is_users
 
 # Bytecode changes with Python's version, and what is under different keys is not compared.
 KEY = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"

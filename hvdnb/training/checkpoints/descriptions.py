@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training.attributes import VARIABLE_TYPES, is_users
 from hvdnb.training.checkpoints import code_digests
+from hvdnb.training.model_state.attributes import VARIABLE_TYPES, is_users
 
 # What Keras numbers anew in each run, what only matters before the first step, and what is
 # described in another way: the wiring, and which layers are frozen.

@@ -19,8 +19,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from hvdnb.engine.context import note
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.worker.context import note
 
 FORMAT = 1
 KEPT = 3

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training.attributes import sublayers
 from hvdnb.training.checkpoints import code_digests
 from hvdnb.training.checkpoints.descriptions import checksum, config_of, describe
+from hvdnb.training.model_state.attributes import sublayers
 
 # A configuration has at most the names of these.
 _FUNCTIONS = ("function", "activation", "recurrent_activation")

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.training.checkpoints import files
-from hvdnb.training.optimizers import optimizer_variables, optimizers_of
-from hvdnb.training.replicas import weights_of
+from hvdnb.training.gradients.optimizers import optimizer_variables, optimizers_of
+from hvdnb.training.model_state.replicas import weights_of
 
 
 def is_finite(variable: Any) -> bool:

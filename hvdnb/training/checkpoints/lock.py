@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from hvdnb.engine.context import note
 from hvdnb.errors import UsageError
+from hvdnb.worker.context import note
 
 _NAME = ".checkpoint-lock"
 _descriptors: set[int] = set()

@@ -10,17 +10,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
-from hvdnb.training import attributes, exchange, replicas
+from hvdnb.training import exchange
 from hvdnb.training.checkpoints.optimizer_state import rate_of
 from hvdnb.training.checkpoints.pairing import paired
-from hvdnb.training.optimizers import (
+from hvdnb.training.gradients.optimizers import (
     IS_KERAS_2,
     optimizer_variables,
     optimizers_by_path,
     optimizers_of,
 )
-from hvdnb.training.reduction import variable_key
+from hvdnb.training.gradients.reduction import variable_key
+from hvdnb.training.model_state import attributes, replicas
+from hvdnb.worker.context import worker
 
 _KERAS_OWN = (
     *("built", "stop_training", "_called", "_is_compiled", "_steps_per_execution"),

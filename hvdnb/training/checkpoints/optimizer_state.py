@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.training.checkpoints.pairing import paired
-from hvdnb.training.optimizer_alignment import places_of_weights, variables_at
-from hvdnb.training.optimizers import (
+from hvdnb.training.gradients.optimizers import (
     IS_KERAS_2,
     build,
     direct_optimizers,
@@ -17,6 +16,7 @@ from hvdnb.training.optimizers import (
     optimizer_variables,
     optimizers_by_path,
 )
+from hvdnb.training.model_state.optimizer_alignment import places_of_weights, variables_at
 
 
 def rate_of(optimizer: Any) -> Any:

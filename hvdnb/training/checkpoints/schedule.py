@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from hvdnb.config.values import parse_duration
 from hvdnb.errors import UsageError
 from hvdnb.training.checkpoints.state import FitState
-from hvdnb.values import parse_duration
 
 
 def _parse_interval(every: Any) -> tuple[str, float]:

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import keras
 
-from hvdnb.engine.context import worker
 from hvdnb.training import exchange
-from hvdnb.training.attributes import is_users
 from hvdnb.training.checkpoints import code_digests, optimizer_state
 from hvdnb.training.checkpoints.descriptions import config_of, describe, differences
 from hvdnb.training.data import pipeline_digest
 from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import ArrayFeed, Feed, RecordFeed
-from hvdnb.training.optimizers import optimizers_by_path, reducer_of
+from hvdnb.training.gradients.optimizers import optimizers_by_path, reducer_of
+from hvdnb.training.model_state.attributes import is_users
+from hvdnb.worker.context import worker
 
 # They play no part in a step.
 _IDLE_METHODS = ("__init__", "__repr__", "build", "compile", "from_config", "get_config", "summary")

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdnb.training.attributes import is_users
 from hvdnb.training.checkpoints import files
 from hvdnb.training.checkpoints.descriptions import Difference, config_of, differences
 from hvdnb.training.checkpoints.graph import describe_graph
-from hvdnb.training.layer_constants import LEARNED
-from hvdnb.training.optimizers import direct_optimizers
+from hvdnb.training.gradients.optimizers import direct_optimizers
+from hvdnb.training.model_state.attributes import is_users
+from hvdnb.training.model_state.layer_constants import LEARNED
 
 Graph = list[dict[str, Any]]
 _WIRING = ("wiring", "outputs", "layers")

@@ -5,7 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdnb.training import exchange, replicas, steps
+from hvdnb.training import exchange
+from hvdnb.training.model_state import replicas
+from hvdnb.training.step import steps
 
 
 def _adapted(model: Any) -> list[Any]:

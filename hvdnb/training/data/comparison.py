@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hvdnb.engine.context import worker
 from hvdnb.training import exchange
 from hvdnb.training.data.hashing import RowHashes, array_digest, digest, unordered_digest
+from hvdnb.worker.context import worker
 
 
 @dataclass(frozen=True)

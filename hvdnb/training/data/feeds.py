@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays, hashing, pipelines, prefetching, sparse
 from hvdnb.training.data.arrays import Batch, as_batch
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.read_ahead import ReadAhead, copied, hash_batches
+from hvdnb.worker.context import worker
 
 _RELEASE_BYTES = 16 * 1024**2
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
+from hvdnb.worker.context import worker
 
 
 def install() -> None:

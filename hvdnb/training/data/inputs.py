@@ -9,16 +9,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
+from hvdnb.config.values import parse_count
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange, settings, tfrecords
-from hvdnb.training.data import arrays, feeds, ownership, sparse
+from hvdnb.training import exchange, settings
+from hvdnb.training.data import arrays, feeds, ownership, sparse, tfrecords
 from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import ArrayFeed, Feed, GeneratorState, Sharing
 from hvdnb.training.data.ownership import Request, Use
 from hvdnb.training.data.read_ahead import ReadAhead
-from hvdnb.training.variable_snapshots import unchanged_variables
-from hvdnb.values import parse_count
+from hvdnb.training.model_state.variable_snapshots import unchanged_variables
+from hvdnb.worker.context import worker
 
 _DEFAULT_BATCH_SIZE = 32
 STREAMS = (tf.data.Dataset, keras.utils.Sequence, Iterator)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hvdnb.engine.context import worker
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
+from hvdnb.worker.context import worker
 
 _PROBES, _FEWEST_ROWS, _MOST_COLUMNS, _MOST_ROWS = 32, 16, 32, 500_000
 # How often a row of a separate part would pass for a copy, if the rows lie evenly.

@@ -10,7 +10,6 @@ from enum import Enum
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import note, worker
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays, hashing, pipeline_digest, pipelines, sharding
@@ -28,6 +27,7 @@ from hvdnb.training.data.feeds import (
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.near_copies import hold_near_copies
 from hvdnb.training.data.read_ahead import hash_batches, up_to
+from hvdnb.worker.context import note, worker
 
 # Of a stream that is not read to its end, no fewer and no more batches are compared.
 _FEWEST_BATCHES, _MOST_BATCHES = 64, 1024

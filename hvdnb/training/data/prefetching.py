@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
+from hvdnb.worker.context import worker
 
 
 def own_gpu() -> str | None:

@@ -7,10 +7,10 @@ from itertools import islice
 
 import numpy as np
 
-from hvdnb.engine.context import note
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.hashing import RowHashes
+from hvdnb.worker.context import note
 
 KEPT_BYTES = 256 * 1024**2
 # What a batch costs beside its values.

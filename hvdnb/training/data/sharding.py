@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
+from hvdnb.config.values import part_of
 from hvdnb.errors import UsageError
 from hvdnb.training import exchange
 from hvdnb.training.data import arrays, pipelines
-from hvdnb.values import part_of
+from hvdnb.worker.context import worker
 
 OVERLAPPING_PARTS = (
     "Each rank shuffles this dataset in its own way, so the parts overlap and miss rows. "

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
 from hvdnb.training.data import stages
 from hvdnb.training.data.stages import Role, Seeds, role_of
+from hvdnb.worker.context import worker
 
 _PASSES_AT_ONCE = 256
 

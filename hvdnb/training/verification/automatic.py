@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from hvdnb.engine.context import note, worker
 from hvdnb.training import exchange
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed
-from hvdnb.training.steps import cached
+from hvdnb.training.step.steps import cached
 from hvdnb.training.verification import suspects
 from hvdnb.training.verification.comparison import compare
 from hvdnb.training.verification.report import Part, Result
 from hvdnb.training.verification.samples import MOST_STEPS
+from hvdnb.worker.context import note, worker
 
 
 def verify(

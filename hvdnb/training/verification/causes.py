@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from hvdnb.engine.context import worker
 from hvdnb.training.verification import suspects
 from hvdnb.training.verification.report import Part, Result
 from hvdnb.training.verification.runs import GRADIENTS, STATE, WEIGHTS
+from hvdnb.worker.context import worker
 
 _ONE_WORKER = "use one worker (%hvd start -n 1)"
 

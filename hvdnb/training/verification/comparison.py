@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange, replicas
+from hvdnb.training import exchange
 from hvdnb.training.data.arrays import Batch
-from hvdnb.training.optimizers import optimizers_of, reducer_of
+from hvdnb.training.gradients.optimizers import optimizers_of, reducer_of
+from hvdnb.training.model_state import replicas
 from hvdnb.training.verification import causes, samples, suspects
 from hvdnb.training.verification.isolation import OwnCollective, isolated
 from hvdnb.training.verification.report import Measurement, Part, Result

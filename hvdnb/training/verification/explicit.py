@@ -5,17 +5,19 @@ from typing import Any
 
 import keras
 
-from hvdnb.engine.context import worker
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange, overrides, replicas
+from hvdnb.training import exchange
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request
-from hvdnb.training.stepper import any_batch
-from hvdnb.training.variable_snapshots import unchanged_variables
+from hvdnb.training.keras import overrides
+from hvdnb.training.model_state import replicas
+from hvdnb.training.model_state.variable_snapshots import unchanged_variables
+from hvdnb.training.step.stepper import any_batch
 from hvdnb.training.verification import suspects
 from hvdnb.training.verification.comparison import compare
 from hvdnb.training.verification.report import Part, Report, Result
 from hvdnb.training.verification.samples import MOST_STEPS
+from hvdnb.worker.context import worker
 
 _METHODS = {Part.TRAINING: "fit", Part.EVALUATION: "evaluate", Part.PREDICTION: "predict"}
 

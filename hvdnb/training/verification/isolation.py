@@ -14,10 +14,10 @@ import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 from tensorflow.python.eager import context
 
-from hvdnb.training.layer_constants import is_keras_own
-from hvdnb.training.optimizers import IS_KERAS_2, is_built
-from hvdnb.training.replicas import weights_of
-from hvdnb.training.variable_snapshots import unchanged_variables
+from hvdnb.training.gradients.optimizers import IS_KERAS_2, is_built
+from hvdnb.training.model_state.layer_constants import is_keras_own
+from hvdnb.training.model_state.replicas import weights_of
+from hvdnb.training.model_state.variable_snapshots import unchanged_variables
 
 _PLAIN = (bool, int, float, str, bytes, np.generic, np.ndarray, tf.Tensor, type(None))
 _GLOBAL_GENERATOR = "global_seed_generator"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from html import escape
 
-from hvdnb.values import format_table
+from hvdnb.config.values import format_table
 
 
 class Part(StrEnum):

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.engine.context import worker
-from hvdnb.training import exchange, metrics, replicas, steps
+from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
-from hvdnb.training.reduction import variable_key
-from hvdnb.training.stepper import Stepper
-from hvdnb.training.tracing import Trial, during
+from hvdnb.training.gradients.reduction import variable_key
+from hvdnb.training.keras import metrics
+from hvdnb.training.model_state import replicas
+from hvdnb.training.step import steps
+from hvdnb.training.step.stepper import Stepper
+from hvdnb.training.step.tracing import Trial, during
 from hvdnb.training.verification.isolation import Isolation, without_collectives
 from hvdnb.training.verification.report import Part
 from hvdnb.training.verification.samples import Sample, rows_of
+from hvdnb.worker.context import worker
 
 GRADIENTS, WEIGHTS, STATE, OUTPUTS = "gradients", "weights", "non-trainable weights", "outputs"
 LABEL_END = "\t"

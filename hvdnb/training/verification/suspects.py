@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from hvdnb.training.layer_constants import is_keras_own
-from hvdnb.training.metrics import custom_metrics
+from hvdnb.training.keras.metrics import custom_metrics
+from hvdnb.training.model_state.layer_constants import is_keras_own
 from hvdnb.training.verification.report import Part
 
 _METHODS = {

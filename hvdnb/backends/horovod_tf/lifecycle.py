@@ -1,0 +1,106 @@
+"""What a user's `hvd.init`, `hvd.shutdown` and process-set calls do in a long-lived worker."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from horovod.tensorflow import mpi_ops
+from mpi4py import MPI
+
+from hvdnb.backends.horovod_tf.runtime import Ranks, Runtime
+from hvdnb.errors import UsageError
+from hvdnb.worker.supervisor import Supervisor
+
+_CONSTANTS = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
+
+
+def replace_in_horovod(original: Any, replacement: Any) -> None:
+    """Horovod's modules import each other's functions by name, so each holds its own reference."""
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "horovod":
+            for attribute, value in list(vars(module).items()):
+                if value is original:
+                    setattr(module, attribute, replacement)
+
+
+def _constant(value: Any) -> Any:
+    return lambda: value
+
+
+class Lifecycle:
+    def __init__(self, runtime: Runtime, supervisor: Supervisor) -> None:
+        self._runtime = runtime
+        self._supervisor = supervisor
+        self._world = tuple(range(MPI.COMM_WORLD.size))
+
+    def install(self) -> None:
+        """Call while Horovod is up."""
+        # These also have to answer between cells, and in a `finally` after a release.
+        for name in (*_CONSTANTS, "is_initialized"):
+            original = getattr(mpi_ops, name)
+            replace_in_horovod(original, _constant(original()))
+        for name in ("init", "shutdown", "add_process_set", "remove_process_set"):
+            replace_in_horovod(getattr(mpi_ops, name), getattr(self, name))
+        if not self._runtime.built_by_hvdnb:
+            replace_in_horovod(mpi_ops.join, self._refuse_join)
+
+    def init(self, comm: Any = None, process_sets: Any = None) -> None:
+        """Horovod is ready in every cell; this only registers `process_sets`."""
+        if comm is not None and self._ranks_of(comm) not in ((), self._world):
+            raise UsageError(
+                "Horovod spans all workers and cannot be limited with hvd.init(comm). For a part "
+                "of them, pass process_set=hvd.add_process_set([...]) to the collectives."
+            )
+        if process_sets is not None and str(process_sets).lower() != "dynamic":
+            self._register(list(process_sets))
+
+    def shutdown(self) -> None:
+        """Does nothing: Horovod is shut down at the end of every cell."""
+
+    def add_process_set(self, process_set: Any) -> Any:
+        """Registers a ProcessSet or list of ranks. Adding one again gives the same set."""
+        if not isinstance(process_set, mpi_ops.ProcessSet):
+            process_set = mpi_ops.ProcessSet(process_set)
+        self._register([process_set])
+        return process_set
+
+    def remove_process_set(self, process_set: Any) -> bool:
+        """Makes the object unusable. Its number is never given to other ranks."""
+        if not process_set.process_set_id:
+            return False
+        process_set.process_set_id = None
+        return True
+
+    def _register(self, process_sets: list[Any]) -> None:
+        listed: list[Ranks] = []
+        # A split communicator means another set on each rank, and all of them are wanted.
+        from_comms: list[Ranks] = []
+        for process_set in process_sets:
+            if not isinstance(process_set, mpi_ops.ProcessSet):
+                raise UsageError(f"{process_set!r} is no process set. Use hvd.ProcessSet([0, 1]).")
+            is_listed = process_set.mpi_comm is None
+            ranks = self._ranks_of(process_set.ranks if is_listed else process_set.mpi_comm)
+            if not ranks or len(set(ranks).intersection(self._world)) != len(ranks):
+                raise UsageError(
+                    f"{list(ranks)} is no process set. Name different ranks from 0 to "
+                    f"{self._world[-1]}."
+                )
+            process_set.ranks = list(ranks)
+            (listed if is_listed else from_comms).append(ranks)
+        if from_comms or None in map(self._runtime.process_set_id, listed):
+            self._supervisor.add_process_sets(listed, from_comms)
+        for process_set in process_sets:
+            process_set.process_set_id = self._runtime.process_set_id(tuple(process_set.ranks))
+
+    @staticmethod
+    def _ranks_of(members: Any) -> Ranks:
+        if isinstance(members, Iterable):
+            return tuple(sorted(members))
+        return tuple(sorted(members.group.Translate_ranks(None, MPI.COMM_WORLD.group)))
+
+    @staticmethod
+    def _refuse_join() -> None:
+        raise UsageError(
+            "With this Horovod hvd.join() works only once, and an error during it crashes. "
+            "Run `hvdnb setup --force` for a repaired one, or use hvdnb.fit for uneven data."
+        )

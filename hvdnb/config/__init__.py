@@ -1,0 +1,1 @@
+"""What users ask for: the start options, hosts and profiles, and their parsers."""

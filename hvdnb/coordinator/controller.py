@@ -1,0 +1,50 @@
+"""ipyparallel's controller, set up for one private cluster: `python -m ... FOLDER [IP]`."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from ipyparallel.controller.app import IPController
+
+from hvdnb.protocol.cluster_folder import profile_option
+from hvdnb.system.processes import die_with_parent
+
+_ENGINE_IP = sys.argv[2:]
+_reservations: list[socket.socket] = []
+
+
+class Controller(IPController):
+    def next_port(self, pool_name: str = "common") -> int:
+        """Keeps the port reserved, so that a cluster starting beside this one cannot take it."""
+        reservation = socket.socket()
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("" if _ENGINE_IP else "127.0.0.1", 0))
+        _reservations.append(reservation)
+        return reservation.getsockname()[1]
+
+
+if __name__ == "__main__":
+    os.umask(0o077)
+    os.register_at_fork(after_in_child=die_with_parent)
+    Controller.launch_instance(
+        [
+            profile_option(Path(sys.argv[1])),
+            # Without CURVE any local user can read the workers' output.
+            "--IPController.enable_curve=True",
+            # Only the engines' ports leave loopback.
+            *(f"--IPController.engine_ip={address}" for address in _ENGINE_IP),
+            "--location=127.0.0.1",
+            # The default database keeps up to 1 GiB of past messages.
+            "--nodb",
+            "--usethreads",
+            "--IPController.broadcast_scheduler_depth=0",
+            # An engine registers at its first heartbeat, by default up to 3 s later. Deaths are
+            # reported by the keeper, so missed beats need never end an engine.
+            "--HeartMonitor.period=250",
+            "--HeartMonitor.max_heartmonitor_misses=1000000000",
+            "--IPController.registration_timeout=3600",
+            # The hub warns about each message type that it does not store.
+            "--log-level=ERROR",
+        ]
+    )

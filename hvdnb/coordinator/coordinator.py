@@ -1,0 +1,167 @@
+"""Starts a cluster, watches it, ends it as a whole, and writes down why.
+
+It runs apart from the notebook's kernel, so that it can clean up after a killed kernel, or
+outlive it with --keep. Its orders arrive as JSON on standard input.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator import network
+from hvdnb.coordinator.agents import Crew
+from hvdnb.coordinator.compatibility import check_hosts
+from hvdnb.coordinator.plan import controller_command, plan_launch
+from hvdnb.coordinator.state import END_FILE, ENGINE_FILE, TICKET_FILE, State
+from hvdnb.errors import ClusterError, HvdnbError
+from hvdnb.launchers import choose_launcher
+from hvdnb.protocol.cluster_folder import KEY_FOLDER, write_privately
+from hvdnb.system.processes import ProcessId, adopt_orphans, kill_descendants, spawn
+
+_POLL_SECONDS = 0.25
+_STARTING_POLL_SECONDS = 0.05
+# Pulling an image, or loading Python from a cold network file system, takes minutes.
+_SURVEY_SECONDS = 900
+
+
+class _Stopped(ClusterError):
+    """The cluster ends on request, so no other cause need be looked for."""
+
+
+class Keeper:
+    def __init__(self, folder: Path, spec: ClusterSpec, owner: ProcessId | None) -> None:
+        self._folder = folder
+        self._spec = spec
+        self._owner = owner
+        self._launcher = choose_launcher(spec, folder)
+        self._crew = Crew(spec, folder, self._launcher)
+        self._state = State()
+        self._controller: subprocess.Popen | None = None
+        self._asked_to_stop = False
+
+    def run(self) -> None:
+        adopt_orphans()
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked_to_stop", True))
+        looks_for_cause = False
+        try:
+            self._start()
+            while True:
+                self._watch(_POLL_SECONDS)
+        except HvdnbError as error:
+            reason = str(error)
+            looks_for_cause = self._launcher.is_remote and not isinstance(error, _Stopped)
+        except Exception:
+            reason = f"The keeper of the workers failed:\n{traceback.format_exc()}"
+        try:
+            self._crew.dismiss()
+            if looks_for_cause:  # A lost host or an ended job first shows as an error of MPI.
+                reason = self._launcher.verdict(self._crew.inquest() or reason)
+            with suppress(OSError):
+                write_privately(self._folder / END_FILE, reason)
+            self._crew.see_off()
+        finally:
+            self._launcher.stop()
+            kill_descendants()
+            shutil.rmtree(self._folder / KEY_FOLDER, ignore_errors=True)
+
+    def _start(self) -> None:
+        launcher, crew, spec = self._launcher, self._crew, self._spec
+        write_privately(self._folder / TICKET_FILE, crew.ticket.encode())
+        launcher.start(crew.ticket)
+        self._wait(lambda: bool(launcher.hosts))
+        self._wait_for_hosts(crew.absent, spec.connect_timeout, "did not answer")
+        self._wait_for_hosts(crew.unsurveyed, _SURVEY_SECONDS, "did not get ready")
+        hosts = {host: crew.inventories[host.name] for host in launcher.hosts}
+        check_hosts(hosts)
+        plan = plan_launch(spec, hosts, self._folder)
+        crew.assign(plan.placements)
+        for host, host_plan in zip(hosts, plan.hosts, strict=True):
+            crew.send(host.name, "prepare", **asdict(host_plan))
+        crew.send(
+            launcher.hosts[0].name, "mpiexec", command=plan.mpiexec, needs_relay=len(hosts) > 1
+        )
+        address = network.controller_address(list(hosts.values()))
+        self._controller = spawn(controller_command(self._folder, address), 1)
+        topologies = {host.name: asdict(found.topology) for host, found in hosts.items()}
+        self._publish(
+            stage="",
+            topologies=topologies,
+            placements=plan.placements,
+            notes=crew.notes,
+            network=plan.network,
+        )
+        if launcher.is_remote:
+            self._wait(lambda: bool(self._engine_settings()))
+            for host, inventory in hosts.items():
+                way = inventory.keeper_address if address == "0.0.0.0" else address
+                settings = self._engine_settings() | {"interface": f"tcp://{way}"}
+                crew.send(host.name, "file", name=ENGINE_FILE, text=json.dumps(settings))
+
+    def _engine_settings(self) -> dict:
+        with suppress(OSError, ValueError):
+            return json.loads((self._folder / ENGINE_FILE).read_text())
+        return {}
+
+    def _wait_for_hosts(self, missing: Callable[[], list[str]], seconds: float, verb: str) -> None:
+        began = time.monotonic()
+        while names := missing():
+            if time.monotonic() > began + seconds:
+                said = "".join(
+                    f"\n{words}" for words in map(self._launcher.complaint, names) if words
+                )
+                raise _Stopped(
+                    f"{', '.join(names)} {verb} within {seconds:g} s.{said}\n"
+                    "Check the name and that the host is up, or wait longer with --connect-timeout."
+                )
+            if self._launcher.is_remote and time.monotonic() > began + 2:
+                self._publish(stage=f"Waiting for {', '.join(names[:8])}")
+            self._watch(_STARTING_POLL_SECONDS)
+
+    def _wait(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._watch(_STARTING_POLL_SECONDS)
+
+    def _watch(self, seconds: float) -> None:
+        if self._asked_to_stop:
+            raise _Stopped("The workers were stopped.")
+        if self._owner and not self._owner.is_alive():
+            raise _Stopped("The kernel that started the workers has ended.")
+        self._crew.listen(seconds)
+        self._launcher.check(self._crew.absent())
+        self._publish(**self._launcher.news)
+        if self._controller and self._controller.poll() is not None:
+            raise ClusterError(f"The controller exited with status {self._controller.returncode}.")
+
+    def _publish(self, **news: object) -> None:
+        if (state := replace(self._state, **news)) != self._state:  # type: ignore[arg-type]
+            with suppress(OSError):  # A full disk is no reason to end the workers.
+                state.write(self._folder)
+                self._state = state
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    orders = json.load(sys.stdin)
+    if keeper := os.fork():
+        # Leaving the kernel's tree spares the keeper when that tree is killed as a whole.
+        print(json.dumps(ProcessId.of(keeper)))
+        return
+    with open(folder / "launch.log", "ab", buffering=0) as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    owner = ProcessId(*orders["owner"]) if orders["owner"] else None
+    Keeper(folder, ClusterSpec.from_options(orders["spec"]), owner).run()
+
+
+if __name__ == "__main__":
+    main()

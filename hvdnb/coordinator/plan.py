@@ -1,0 +1,134 @@
+"""From what the hosts have to what runs on them. A dry run prints this same plan."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hvdnb.agent.inventory import Inventory
+from hvdnb.agent.relay import RELAY
+from hvdnb.agent.ticket import LOOPBACK
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator import network
+from hvdnb.placement.layout import Placement, place
+from hvdnb.protocol.worker_config import WorkerOrders
+from hvdnb.system.processes import python_command
+from hvdnb.toolchain.mpi import mpiexec
+
+TUNED = {
+    # By default Horovod's thread spins on the compute cores, and is slower than one process.
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "HOROVOD_CYCLE_TIME": "0.2",
+    # Huge pages for tensors, where the system gives them only on request.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
+HASH_SEED = "PYTHONHASHSEED"
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    orders: WorkerOrders
+    # Environment variables that yield to the user's own, and those that don't.
+    defaults: dict[str, str]
+    settings: dict[str, str]
+    # The other hosts' addresses, which may connect to MPI's ports.
+    peers: list[str]
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    placements: list[Placement]
+    hosts: list[HostPlan]
+    # Runs on the first host.
+    mpiexec: list[str]
+    network: str | None
+
+
+def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path) -> LaunchPlan:
+    placements = place([(host, inventory.topology) for host, inventory in hosts.items()], spec)
+    first = next(iter(hosts.values()))
+    mpi, counts = first.software.mpi, Counter(placement.host for placement in placements)
+    if len(hosts) == 1:
+        command, networks = mpiexec.local_command(mpi, len(placements)), None
+        addresses, transports = [LOOPBACK], [mpiexec.local_settings(mpi)]
+    else:
+        ports = network.choose_ports({h.name: i for h, i in hosts.items()}, spec.interface)
+        addresses, networks = [str(p.address.ip) for p in ports], network.describe_networks(ports)
+        ranks = {inventory.hostname: counts[host.name] for host, inventory in hosts.items()}
+        command = mpiexec.network_command(mpi, ranks, RELAY, addresses[0])
+        transports = [
+            mpiexec.network_settings(mpi, port.interface, networks, inventory.has_fabric)
+            for port, inventory in zip(ports, hosts.values(), strict=True)
+        ]
+    every_address = {address for inventory in hosts.values() for address in _addresses(inventory)}
+    plans = []
+    for (host, inventory), address, transport in zip(
+        hosts.items(), addresses, transports, strict=True
+    ):
+        own = {placement.rank: placement for placement in placements if placement.host == host.name}
+        orders = WorkerOrders(
+            spec=replace(spec, no_bind=spec.no_bind or inventory.topology.is_shared),
+            size=len(placements),
+            placements=own,
+            gpu_mask=inventory.topology.gpu_mask,
+            address=address,
+            mpiexec=mpi.mpiexec,
+            our_cycle_time="HOROVOD_CYCLE_TIME" not in os.environ | spec.environment,
+            container=inventory.container,
+            container_variables=_container_variables(spec, inventory),
+            job_variables={},
+        )
+        settings = inventory.software.mpi.environment | _settings(orders)
+        defaults = TUNED | transport
+        if spec.uses_kubernetes and HASH_SEED not in os.environ:
+            defaults[HASH_SEED] = hash_seed(spec)  # The pods are alike, and may have their own.
+        elif HASH_SEED not in spec.environment:
+            settings[HASH_SEED] = hash_seed(spec)
+        peers = sorted(every_address - _addresses(inventory))
+        plans.append(HostPlan(orders, defaults, settings, peers))
+    worker = python_command("hvdnb.worker", folder, python=first.software.python)
+    return LaunchPlan(placements, plans, [*command, *spec.mpi_args, *worker], networks)
+
+
+def hash_seed(spec: ClusterSpec) -> str:
+    """One for all ranks and all starts, so that a vocabulary made from a set has one order."""
+    inherited = os.environ.get(HASH_SEED, "")
+    return spec.environment.get(HASH_SEED, inherited if inherited.isdecimal() else "0")
+
+
+def controller_command(folder: Path, address: str) -> list[str]:
+    return python_command(
+        "hvdnb.coordinator.controller", folder, *[address] * (address != LOOPBACK)
+    )
+
+
+def _addresses(inventory: Inventory) -> set[str]:
+    return {address.partition("/")[0] for address in inventory.interfaces}
+
+
+def _settings(orders: WorkerOrders) -> dict[str, str]:
+    spec, settings = orders.spec, {}
+    # One device per rank would break the tutorials' `gpus[hvd.local_rank()]`.
+    gpus = [placement.gpu for placement in orders.placements.values() if placement.gpu]
+    if gpus or spec.gpus is not None:
+        settings[orders.gpu_mask] = ",".join(gpus)
+    if spec.fusion_threshold is not None:
+        settings["HOROVOD_FUSION_THRESHOLD"] = str(spec.fusion_threshold)
+    if spec.legacy_keras:
+        settings["TF_USE_LEGACY_KERAS"] = "1"
+    return settings
+
+
+def _container_variables(spec: ClusterSpec, inventory: Inventory) -> dict[str, str]:
+    if (inside := inventory.container_software) is None:
+        return {}
+    variables = {"MPI4PY_LIBMPI": inside.mpi.library}
+    if "LD_LIBRARY_PATH" in spec.environment:  # It is not passed on, and cannot be set late.
+        prefix = "SINGULARITYENV_" if inventory.container[0].endswith("ity") else "APPTAINERENV_"
+        # Apptainer evaluates the value as a shell would, between double quotes.
+        path = re.sub(r'([\\$`"])', r"\\\1", spec.environment["LD_LIBRARY_PATH"])
+        variables[f"{prefix}LD_LIBRARY_PATH"] = path
+    return variables

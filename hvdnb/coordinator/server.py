@@ -1,0 +1,43 @@
+"""The keeper's end of the lines to the agents, and to notebooks that have a question for one."""
+
+import json
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from hvdnb.agent.ticket import LOOPBACK, Message, Ticket, expect_heartbeats
+
+
+class Hub:
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self.socket = zmq.Socket(zmq.Context.instance(), zmq.ROUTER)
+        key, self.socket.curve_secretkey = zmq.curve_keypair()
+        self.socket.curve_server = self.socket.router_mandatory = True
+        self.socket.sndhwm = 0
+        ports = {LOOPBACK: self._bind(LOOPBACK)}
+        expect_heartbeats(self.socket)  # Only on the addresses that follow.
+        for address in addresses:
+            with suppress(zmq.ZMQError):
+                ports[address] = self._bind(address)
+        self.ticket = Ticket(key.decode(), socket.gethostname(), ports)
+
+    def _bind(self, address: str) -> int:
+        return self.socket.bind_to_random_port(f"tcp://{address}")
+
+    def send(self, peer: str, type: str, **fields: Any) -> bool:
+        """False if the peer has hung up or fallen silent."""
+        try:
+            message = json.dumps({"type": type, **fields}).encode()
+            self.socket.send_multipart([bytes.fromhex(peer), message], zmq.NOBLOCK)
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def receive(self, seconds: float) -> Iterator[tuple[str, Message]]:
+        while self.socket.poll(int(1000 * seconds)):
+            seconds = 0
+            peer, message = self.socket.recv_multipart()
+            yield peer.hex(), json.loads(message)

@@ -1,0 +1,1 @@
+"""What runs in Jupyter: the magics and their widget, and the sidebar's server."""

@@ -1,0 +1,134 @@
+"""A job as HTML. Styles are inline, so that a saved notebook looks the same with no style sheet."""
+
+from collections.abc import Mapping
+from html import escape
+
+from hvdnb.agent.usage import Usage
+from hvdnb.client.diagnosis import group_ranks
+from hvdnb.client.job import Job
+from hvdnb.client.tasks import Task
+from hvdnb.client.view import describe_position, describe_speed
+from hvdnb.config.values import name_ranks
+from hvdnb.jupyter.dashboard.charts import charts
+from hvdnb.jupyter.dashboard.rows import worker_rows
+
+_BOX = "display:inline-block;vertical-align:middle;max-width:100%"
+_ONE_LINE = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
+_TRACK = f"{_BOX};width:110px;height:8px;margin-right:8px;background-color:rgba(128,128,128,0.25)"
+_CELL = f"padding:2px 16px 2px 0;text-align:left;background:none;max-width:14em;{_ONE_LINE}"
+_MARK_COLOUR = "#ef6c00"
+_MOST_SAVED_OUTPUTS = 8
+
+
+def bar(fraction: float | None, text: str) -> str:
+    now = "" if fraction is None else f' aria-valuenow="{100 * fraction:.0f}"'
+    fill = f"display:block;height:8px;width:{100 * (fraction or 0):.1f}%;background-color:#2196f3"
+    return (
+        f'<span role="progressbar" aria-label="{escape(text)}"{now} style="{_TRACK}">'
+        f'<span style="{fill}"></span></span>{_label(text, 8)}'
+    )
+
+
+def stage(text: str, fraction: float | None) -> str:
+    """What a start is doing."""
+    value = "" if fraction is None else f' value="{fraction:.3f}"'
+    return f'<progress{value} style="{_BOX};width:130px;margin-right:8px"></progress>{escape(text)}'
+
+
+def _label(text: str, width: float, more: str = "") -> str:
+    return f'<span style="{_BOX};min-width:{width}em;margin-right:8px;{more}">{escape(text)}</span>'
+
+
+def _task(task: Task, is_running: bool) -> str:
+    lead = task.lead
+    *epoch, step = describe_position(lead)
+    parts = (
+        [bar(task.fraction if lead.epochs or not is_running else None, epoch[0])] if epoch else []
+    )
+    parts += [
+        bar(task.epoch_fraction, step),
+        _label(", ".join(describe_speed(task, is_running)), 14),
+    ]
+    if lead.data:
+        parts.append(_label(lead.data, 0, "opacity:0.7"))
+    values = (
+        _label(f"{name} {value}", 0.55 * len(name) + 5) for name, value in lead.metrics.items()
+    )
+    line = "".join(f'<span style="{_BOX}">{part}</span>' for part in parts)
+    line = f"{_label(lead.title, 4.5, 'font-weight:bold')}{line}<br>{''.join(values)}"
+    return f'<div style="line-height:22px;margin-bottom:4px">{line}</div>'
+
+
+def _table(job: Job, task: Task, usage: Mapping[int, Usage]) -> str:
+    slow = dict.fromkeys(task.stragglers(), "straggler")
+    if not job.done.is_set():
+        slow |= dict.fromkeys(job.waited_for, "waited for")
+    header, rows = worker_rows([job.placements[rank] for rank in job.ranks], task, usage, slow)
+    # A least width for each column keeps changing numbers from moving the others.
+    widths = [2.5, 3, 3.5, *[4.5] * (len(header) - 4), 5.5]
+    head = "".join(
+        f'<th style="{_CELL};min-width:{width}em">{name}</th>'
+        for name, width in zip(header, widths, strict=True)
+    )
+    body = "".join(
+        f'<tr style="background:none{f";color:{_MARK_COLOUR}" * row.is_marked}">'
+        + "".join(f'<td style="{_CELL}" title="{escape(c)}">{escape(c)}</td>' for c in row.cells)
+        + "</tr>"
+        for row in rows
+    )
+    return (
+        '<div style="overflow-x:auto"><table style="margin:0;border-collapse:collapse;'
+        f'table-layout:auto;font-size:12px"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    )
+
+
+def body(job: Job, usage: Mapping[int, Usage], is_live: bool) -> str:
+    tasks = list(job.tasks.values())
+    if not tasks:
+        return ""
+    drawn = next((task for task in reversed(tasks) if task.curves), None)
+    # Once it is over, the longest task says most about the workers.
+    timed = tasks[-1] if is_live else max(tasks, key=lambda task: task.lead.seconds)
+    lines = "".join(
+        _task(task, not job.done.is_set())
+        + (f"<div>{charts(task, as_images=not is_live)}</div>" if task is drawn else "")
+        for task in tasks
+    )
+    return (
+        # Without these classes MathJax would typeset a name that has dollar signs.
+        '<div class="tex2jax_ignore mathjax_ignore" '
+        f'style="font-size:13px;font-variant-numeric:tabular-nums">{lines}'
+        f"{_table(job, timed, usage)}</div>"
+    )
+
+
+def headline(job: Job) -> str:
+    """Plain text."""
+    if job.done.is_set():
+        if job.loss:
+            return "The workers were lost"
+        return "Stopped" if job.was_interrupted else "Failed" if job.failures else "Finished"
+    if job.interrupts:
+        return "Stopping…"
+    if job.waited_for:
+        return f"Waiting for {name_ranks(job.waited_for)}"
+    if slow := next((task.stragglers() for task in reversed(job.tasks.values())), None):
+        return f"Running; the others wait for {name_ranks(slow)}"
+    return f"Running on {len(job.ranks)} worker{'s' * (len(job.ranks) > 1)}"
+
+
+def summary(job: Job, usage: Mapping[int, Usage]) -> str:
+    if not job.tasks:
+        return ""
+    state = headline(job)
+    parts = [f"<div><b>{escape(state)}</b></div>"] * (state != "Finished")
+    parts.append(body(job, usage, is_live=False))
+    # What all ranks said alike already stands in the cell's output.
+    if len(outputs := group_ranks(job.transcripts())) > 1:
+        parts += [
+            f"<details><summary>Output of {name_ranks(ranks)}</summary>"
+            f"<pre>{escape(text)}</pre></details>"
+            for text, ranks in list(outputs.items())[:_MOST_SAVED_OUTPUTS]
+            if text
+        ]
+    return "".join(parts)

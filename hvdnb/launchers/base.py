@@ -1,0 +1,67 @@
+"""What the keeper needs of a launcher."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from hvdnb.agent.ticket import Ticket
+from hvdnb.config.hosts import Host
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.placement.topology import Topology
+from hvdnb.system.processes import python_command
+
+
+class Launcher(ABC):
+    is_remote = True
+
+    def __init__(self, spec: ClusterSpec, folder: Path) -> None:
+        self._spec = spec
+        self._folder = folder
+        # In rank order; empty until a scheduler has chosen them.
+        self.hosts: list[Host] = []
+        # Fields of the cluster's `State`.
+        self.news: dict[str, Any] = {}
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What `start` runs, as a shell script or as manifests."""
+
+    @abstractmethod
+    def start(self, ticket: Ticket) -> None: ...
+
+    @abstractmethod
+    def check(self, absent: list[str]) -> None:
+        """Raises if an agent can no longer come. `absent` are the hosts that have not answered."""
+
+    def rehearse(self) -> None:  # noqa: B027
+        """Raises if a start would fail at once. Starts nothing."""
+
+    def assumed_hosts(self) -> list[Host]:
+        """For a plan made without starting."""
+        return self.hosts
+
+    def environment(self) -> dict[str, str]:
+        """The notebook's variables that would not reach the hosts by themselves."""
+        return {}
+
+    def hurry(self) -> None:  # noqa: B027
+        """An agent has called, so the scheduler has news."""
+
+    def complaint(self, host: str) -> str:
+        """The last words of the program that was to reach the host."""
+        return ""
+
+    def usable(self, topology: Topology) -> Topology:
+        """What the workers may count on, of all that a host shows."""
+        return topology
+
+    def verdict(self, reason: str) -> str:
+        """Why the scheduler ended the job, if it did. Otherwise the keeper's `reason`."""
+        return reason
+
+    def stop(self) -> None:  # noqa: B027
+        """Gives back what outlives the keeper's children."""
+
+    def _agent_command(self) -> list[str]:
+        python = None if self._spec.container else self._spec.python
+        return python_command("hvdnb.agent", self._folder, python=python)

@@ -1,0 +1,1 @@
+"""Starts the agents in Kubernetes pods."""

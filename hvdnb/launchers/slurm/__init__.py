@@ -1,0 +1,1 @@
+"""Starts the agents in a Slurm job."""

@@ -1,1 +1,0 @@
-"""The magics, and what they show."""

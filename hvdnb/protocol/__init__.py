@@ -1,0 +1,1 @@
+"""What hvdnb's processes say to each other, in messages and in files."""

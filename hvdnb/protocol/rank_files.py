@@ -1,0 +1,64 @@
+"""A rank's files on its host, by which it is seen from outside, also when it is stuck or dead."""
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from hvdnb.protocol.cluster_folder import write_privately
+from hvdnb.system.processes import ProcessId
+
+
+class RankFiles:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self.log, self.stderr, self.crash, self.stack, self._pid, self._busy, self._ending = (
+            folder / f"rank-{rank}.{kind}"
+            for kind in ("log", "stderr", "crash", "stack", "pid", "busy", "ending")
+        )
+
+    def announce(self) -> None:
+        write_privately(self._pid, json.dumps(ProcessId.of(os.getpid())))
+
+    def process(self) -> ProcessId:
+        """Raises OSError unless the rank runs."""
+        process = ProcessId(*json.loads(self._pid.read_text()))
+        if not process.is_alive():
+            raise ProcessLookupError
+        return process
+
+    def mark_busy(self, is_busy: bool) -> None:
+        with suppress(OSError):
+            self._busy.touch() if is_busy else self._busy.unlink()
+
+    def is_busy(self) -> bool:
+        return self._busy.exists()
+
+    def mark_ending(self) -> None:
+        with suppress(OSError):
+            self._ending.touch()
+
+    def may_be_saving(self) -> bool:
+        """Whether a scheduler has told the rank to end, and it is still in its job."""
+        with suppress(OSError):
+            return self._ending.exists() and self.is_busy() and bool(self.process())
+        return False
+
+    def log_tail(self, size: int) -> tuple[str, bool]:
+        """The log's last `size` bytes, and whether there is more."""
+        with suppress(FileNotFoundError), self.log.open("rb") as log:
+            skipped = log.seek(max(0, os.fstat(log.fileno()).st_size - size)) > 0
+            return log.read(size).decode(errors="replace"), skipped
+        return "", False
+
+    def stack_by_signal(self) -> str:
+        os.truncate(self.stack, 0)
+        self.process().signal(signal.SIGUSR2)
+        time.sleep(0.2)
+        frames = []
+        for line in self.stack.read_text(errors="replace").splitlines()[1:]:
+            if line.endswith((" in run_code", " in call_user_code")):
+                break
+            frames.append(line)
+        return "\n".join([*reversed(frames), "  (in native code that holds the GIL)"])

@@ -1,0 +1,37 @@
+"""What a host's workers are told, through a file in that host's folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.placement.layout import Placement
+
+ORDERS_FILE = "workers.json"
+# Names the host's folder where that is not the cluster's own, on the notebook's host.
+FOLDER_VARIABLE = "HVDNB_HOST_FOLDER"
+
+
+@dataclass(frozen=True)
+class WorkerOrders:
+    spec: ClusterSpec
+    size: int
+    # Of this host's ranks.
+    placements: dict[int, Placement]
+    gpu_mask: str
+    # At which the other hosts reach this one.
+    address: str
+    mpiexec: str
+    our_cycle_time: bool
+    # Takes the interpreter's arguments and runs them in the container; empty without one.
+    container: list[str]
+    container_variables: dict[str, str]
+    # The scheduler's, which are hidden from MPI while it starts.
+    job_variables: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "WorkerOrders":
+        fields = json.loads((folder / ORDERS_FILE).read_text())
+        fields["spec"] = ClusterSpec.from_options(fields["spec"])
+        fields["placements"] = {p["rank"]: Placement(**p) for p in fields["placements"].values()}
+        return cls(**fields)

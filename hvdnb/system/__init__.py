@@ -1,0 +1,1 @@
+"""Linux and the Python environment: processes, files, logs and versions."""

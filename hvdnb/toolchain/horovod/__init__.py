@@ -1,0 +1,1 @@
+"""Fetches, patches, builds, installs and proves Horovod."""

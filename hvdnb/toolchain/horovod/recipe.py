@@ -1,0 +1,82 @@
+"""Everything that decides what a build of Horovod contains and where it can be loaded."""
+
+import os
+import platform
+import re
+import sys
+import sysconfig
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from hvdnb.toolchain.environment import TensorFlow, install_folder
+from hvdnb.toolchain.horovod.cuda import Cuda
+from hvdnb.toolchain.horovod.patches import CPU_EDITS, NCCL_EDITS, Edit
+from hvdnb.toolchain.mpi.installation import Mpi
+from hvdnb.toolchain.store import digest
+
+VERSION = "0.28.1"
+SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
+
+# Raise this when build.py or wheel.py would make a different wheel from the same recipe.
+_PROCEDURE = 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tensorflow: TensorFlow
+    mpi: Mpi
+    cuda: Cuda | None
+    edits: tuple[Edit, ...]
+    cpu_flags: str
+    rpath: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        """Equal for two environments exactly when one wheel serves both."""
+        cuda = self.cuda
+        return digest(
+            {
+                "procedure": _PROCEDURE,
+                "source": SOURCE_SHA256,
+                "edits": [astuple(edit) for edit in self.edits],
+                "python": sysconfig.get_config_var("EXT_SUFFIX"),
+                "libc": platform.libc_ver(),
+                "cpu": self.cpu_flags,
+                "tensorflow": [self.tensorflow.distributions, self.tensorflow.library_size],
+                "mpi": [self.mpi.flavour, self.mpi.version, Path(self.mpi.library).name],
+                "cuda": cuda and [cuda.version, cuda.nccl_version, cuda.targets],
+                "rpath": self.rpath,
+            }
+        )
+
+    def __str__(self) -> str:
+        parts = [*self.tensorflow.distributions, f"{self.mpi.flavour} {self.mpi.version}"]
+        if self.cuda:
+            parts += [f"CUDA {self.cuda.version}", f"NCCL {self.cuda.nccl_version}"]
+        return ", ".join(parts)
+
+
+def make_recipe(tensorflow: TensorFlow, mpi: Mpi, cuda: Cuda | None) -> Recipe:
+    folders = [Path(mpi.library).parent.resolve()]
+    if cuda:
+        folders.append(Path(cuda.nccl_library).parent.resolve())
+    # TensorFlow needs no entry: Horovod imports it before loading its own library.
+    rpath = tuple(map(_rpath_entry, folders))
+    return Recipe(tensorflow, mpi, cuda, NCCL_EDITS if cuda else CPU_EDITS, _cpu_flags(), rpath)
+
+
+def _rpath_entry(folder: Path) -> str:
+    """Relative within the environment, so that the wheel finds each environment's own copy."""
+    if not folder.is_relative_to(Path(sys.prefix).resolve()):
+        return str(folder)
+    extension_folder = install_folder().resolve() / "horovod/tensorflow"
+    return f"$ORIGIN/{os.path.relpath(folder, extension_folder)}"
+
+
+def _cpu_flags() -> str:
+    """The instruction sets that Horovod would choose, made explicit so that the key has them."""
+    if chosen := os.environ.get("HOROVOD_BUILD_ARCH_FLAGS"):
+        return chosen
+    with open("/proc/cpuinfo", encoding="utf-8") as info:
+        present = next((line.split() for line in info if re.match(r"flags\s*:", line)), [])
+    return " ".join(f"-m{name}" for name in ("f16c", "avx", "fma") if name in present)

@@ -1,0 +1,1 @@
+"""Finds an MPI, and knows how each kind is launched."""

@@ -1,0 +1,1 @@
+"""The tools beside training: the doctor, the benchmark, the TFRecord converter, the lessons."""

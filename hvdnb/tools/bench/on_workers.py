@@ -1,0 +1,168 @@
+"""The measurements, run on every rank. The ranks agree on how many steps each one takes."""
+
+import math
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import horovod.tensorflow as hvd
+import keras
+import tensorflow as tf
+
+from hvdnb.errors import UsageError
+from hvdnb.tools.bench import models
+from hvdnb.tools.bench.data import find_records
+from hvdnb.tools.bench.workload import Accuracy, Speed, Transfer, Workload
+from hvdnb.training import exchange
+from hvdnb.training.data import tfrecords
+from hvdnb.training.evaluation import evaluate
+from hvdnb.training.fit import fit
+from hvdnb.training.prediction import predict
+from hvdnb.worker.context import note
+
+_ALLREDUCE_BYTES = [4, *(1024 * 16**power for power in range(5))]
+_SECONDS_PER_SIZE = 0.5
+_OWN: dict[str, Any] = {"data": "sharded", "verify": False}
+
+
+class _Stopwatch(keras.callbacks.Callback):
+    """Leaves out the checks before a fit or prediction, which do not grow with its length."""
+
+    began = seconds = 0.0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.began = time.perf_counter()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.seconds = time.perf_counter() - self.began
+
+    on_predict_begin, on_predict_end = on_train_begin, on_train_end
+
+
+def _slowest(seconds: float) -> float:
+    return max(exchange.gather(seconds))
+
+
+class Bench:
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._records = find_records(workload.data) if workload.data else None
+        try:
+            self._model = models.build(workload, self._records.classes if self._records else None)
+        except ValueError:
+            raise UsageError(
+                f"--image-size {workload.image_size} is too small for {workload.model}. "
+                "Give 32 or more."
+            ) from None
+        if workload.weights:
+            self._load(workload.weights)
+        top_5 = keras.metrics.SparseTopKCategoricalAccuracy(5, name="top_5")
+        self._model.compile(
+            keras.optimizers.SGD(0.01, momentum=0.9),
+            models.loss(),
+            metrics=[keras.metrics.SparseCategoricalAccuracy("top_1"), top_5] * bool(workload.data),
+        )
+
+    def training(self) -> Speed:
+        model, workload, watch = self._model, self._workload, _Stopwatch()
+        files = self._records.training if self._records else None
+        data = self._batches(files)
+
+        def run(steps: int, verbose: int) -> float:
+            fit(model, data, steps_per_epoch=steps, verbose=verbose, callbacks=[watch], **_OWN)
+            return watch.seconds
+
+        if not (files and workload.epochs):
+            before = model.get_weights() if workload.weights else None
+            speed = self._speed(run)
+            if before:  # The accuracy is to be that of the weights that were given.
+                model.set_weights(before)
+            return speed
+        run(1, 0)
+        first_step = int(model.optimizer.iterations)
+        fit(
+            model,
+            files,
+            None,
+            workload.batch_size,
+            workload.epochs,
+            callbacks=[watch],
+            parse=self._parse,
+        )
+        steps, seconds = int(model.optimizer.iterations) - first_step, _slowest(watch.seconds)
+        rows = int(model.metrics[0].count.numpy()) * workload.epochs  # Summed over the ranks.
+        return Speed(rows / seconds, seconds / steps, steps)
+
+    def inference(self) -> Speed:
+        """Each worker is one stream, and does not talk to the others."""
+        watch = _Stopwatch()
+        data = self._batches(self._records.held_out if self._records else None)
+
+        def run(steps: int, verbose: int) -> float:
+            predict(self._model, data, steps=steps, verbose=verbose, callbacks=[watch], **_OWN)
+            return watch.seconds
+
+        return self._speed(run)
+
+    def accuracy(self) -> Accuracy:
+        assert self._records
+        files, batch_size = self._records.held_out, self._workload.batch_size
+        logs: Any = evaluate(self._model, files, batch_size=batch_size, parse=self._parse)
+        if not math.isfinite(logs["loss"]):
+            note(
+                f"the loss is {logs['loss']}: training has diverged, and the accuracy means "
+                "nothing. The speeds still hold. For an accuracy, give trained --weights."
+            )
+        return Accuracy(logs["top_1"], logs["top_5"], self._records.held_out_name)
+
+    def _speed(self, run: Callable[[int, int], float]) -> Speed:
+        wanted = self._workload.seconds
+        run(1, 0)  # Tracing.
+        steps, seconds = 1, _slowest(run(1, 0))
+        while seconds < 0.7 * wanted:
+            steps = min(30 * steps, math.ceil(steps * wanted / seconds))
+            seconds = _slowest(run(steps, 0))
+        images = steps * self._workload.batch_size * hvd.size()
+        return Speed(images / seconds, seconds / steps, steps)
+
+    def _batches(self, files: list[str] | None) -> Any:
+        """Full ones of this rank's own, without end."""
+        size = self._workload.batch_size
+        if files is None:
+            batch = models.random_images(self._workload, size, seed=hvd.rank())
+            return tf.data.Dataset.from_tensors(batch).repeat()
+        examples = tfrecords.read_tfrecords(files, parse=self._parse, shuffle=True)
+        return examples.repeat().batch(size, drop_remainder=True).prefetch(2)
+
+    def _parse(self, record: Any) -> tuple[Any, Any]:
+        height, width, channels = self._workload.image_shape
+        image, label = tfrecords.parse_image(record, (height, width), channels)
+        return models.normalised(self._workload, image), label
+
+    def _load(self, path: str) -> None:
+        try:
+            self._model.load_weights(path)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"--weights: {path} cannot be loaded ({str(error).splitlines()[0]}). Every host "
+                f"needs the file, saved from {self._workload.model} with as many classes."
+            ) from None
+
+
+def allreduce() -> list[Transfer]:
+    return [_time_allreduce(size) for size in _ALLREDUCE_BYTES]
+
+
+def _time_allreduce(size: int) -> Transfer:
+    tensor = tf.ones(size // 4)
+
+    def once() -> float:
+        began = time.perf_counter()
+        hvd.allreduce(tensor, op=hvd.Sum, name=f"bench_{size}")[0].numpy()  # Waits for a GPU.
+        return time.perf_counter() - began
+
+    once()
+    repeats = max(3, min(200, int(_SECONDS_PER_SIZE / _slowest(once()))))
+    seconds = _slowest(median(once() for _ in range(repeats)))
+    return Transfer(size, seconds, size / seconds)

@@ -1,0 +1,65 @@
+"""All facts about this host, as the notebook's process or a worker sees them."""
+
+import os
+import re
+import resource
+import socket
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hvdnb import toolchain
+from hvdnb.errors import HvdnbError
+from hvdnb.placement.topology import local_topology
+from hvdnb.toolchain.environment import installed_horovod
+from hvdnb.toolchain.horovod.cuda import find_cuda
+from hvdnb.tools.doctor.facts import Failure, Host, Launcher, Software
+from hvdnb.tools.doctor.gather import machine
+from hvdnb.tools.doctor.gather.software import loaded_software, probed_software
+from hvdnb.tools.doctor.gather.storage import default_data, describe_storage
+
+
+def local_host(data: Sequence[str]) -> Host:
+    try:
+        mpi = toolchain.find_mpi()
+    except (HvdnbError, OSError) as error:
+        return _host(probed_software({}), Failure("error", str(error)), data)
+    library = os.path.realpath(mpi.library)
+    launcher = Launcher(mpi.mpiexec, mpi.flavour, mpi.version, library, _mpi_linked_to_horovod())
+    # Workers point mpi4py at the launcher's library, so the probe does too.
+    return _host(probed_software({"MPI4PY_LIBMPI": mpi.library}), launcher, data)
+
+
+def worker_host(data: Sequence[str]) -> Host:
+    return _host(loaded_software(), None, data)
+
+
+def _host(software: Software, launcher: Launcher | Failure | None, data: Sequence[str]) -> Host:
+    horovod = installed_horovod()
+    cuda_of_build = (horovod and horovod.build.get("cuda")) or {}
+    gpus = len(local_topology().gpus)
+    return Host(
+        name=socket.gethostname(),
+        software=software,
+        launcher=launcher,
+        has_avx=machine.has_avx(),
+        gpus=gpus,
+        nccl_of_build=cuda_of_build.get("nccl_version"),
+        can_build_nccl=gpus > 0 and find_cuda() is not None,
+        ports=machine.fabric_ports(),
+        open_files=machine.limit(resource.RLIMIT_NOFILE),
+        locked_memory=machine.limit(resource.RLIMIT_MEMLOCK),
+        storage=[describe_storage(path) for path in data or default_data()],
+    )
+
+
+def _mpi_linked_to_horovod() -> str | None:
+    horovod = installed_horovod()
+    if horovod and horovod.extension:
+        with suppress(OSError, subprocess.TimeoutExpired):
+            listing = subprocess.run(
+                ["ldd", horovod.extension], capture_output=True, errors="replace", timeout=30
+            ).stdout
+            if linked := re.search(r"libmpi(?:ch)?\.so\S* => (/.*) \(0x", listing):
+                return os.path.realpath(linked[1])
+    return None

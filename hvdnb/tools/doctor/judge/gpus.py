@@ -1,0 +1,75 @@
+"""Whether TensorFlow sees the GPUs, and Horovod can reduce on them."""
+
+from collections.abc import Iterator
+
+from hvdnb.system.error_hints import explain
+from hvdnb.system.versions import version_numbers
+from hvdnb.tools.doctor.facts import Host
+from hvdnb.tools.doctor.finding import Finding
+from hvdnb.tools.doctor.judge.imports import excerpt
+
+_INSTALL = "Run `pip install 'tensorflow[and-cuda]'`"
+_OPT_OUT = "To train on CPUs, start with --gpus none."
+
+
+def judge_gpus(host: Host) -> Iterator[Finding]:
+    software = host.software
+    seen = software.tensorflow_gpus
+    if failure := software.failures.get("gpus"):
+        if version_numbers(software.versions.get("TensorFlow", ""))[:1] != (1,):
+            detail = f"TensorFlow cannot list the GPUs:\n{excerpt(failure.text)}"
+            remedy = explain(failure.text) or f"Check the driver with nvidia-smi. {_OPT_OUT}"
+            yield Finding("gpus", "problem", detail, remedy)
+    elif seen is None:
+        return
+    elif seen >= host.gpus:
+        yield Finding("gpus", "ok", f"TensorFlow sees {seen or 'no'} GPU{'s' * (seen != 1)}.")
+    elif seen:
+        yield Finding(
+            "gpus",
+            "warning",
+            f"TensorFlow sees {seen} of {host.gpus} GPUs.",
+            "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`, and name the GPUs that work "
+            "with --gpus.",
+        )
+    elif software.tensorflow_has_cuda:
+        yield Finding(
+            "gpus",
+            "problem",
+            f"TensorFlow sees no GPU, though the host has {host.gpus}.",
+            f"{_INSTALL} for CUDA's libraries, and check with nvidia-smi that the driver supports "
+            f"their version. An Apptainer container needs --nv. {_OPT_OUT}",
+        )
+    else:
+        yield Finding(
+            "gpus",
+            "problem",
+            "This TensorFlow was built without CUDA, so it cannot use the host's GPUs.",
+            f"{_INSTALL} after uninstalling it, then `hvdnb setup`. {_OPT_OUT}",
+        )
+
+
+def judge_nccl(host: Host) -> Iterator[Finding]:
+    has_nccl = host.software.horovod_has_nccl
+    loaded, built = host.software.versions.get("NCCL"), host.nccl_of_build
+    if has_nccl is None:
+        return
+    if loaded and built and version_numbers(loaded)[:2] < version_numbers(built)[:2]:
+        yield Finding(
+            "nccl",
+            "warning",
+            f"Horovod was built with NCCL {built}, but loads the older {loaded}.",
+            "Take the older one off LD_LIBRARY_PATH, or run `hvdnb setup --gpu` to build with it.",
+        )
+    elif has_nccl:
+        yield Finding("nccl", "ok", f"Horovod has NCCL {loaded or 'linked in'}.")
+    elif host.gpus:
+        prepare = "Put nvcc on PATH, and install `tensorflow[and-cuda]` or set NCCL_HOME. "
+        yield Finding(
+            "nccl",
+            "warning",
+            "Horovod was built without NCCL, so gradients go through the host's memory.",
+            f"{'' if host.can_build_nccl else prepare}Run `hvdnb setup --gpu`.",
+        )
+    else:
+        yield Finding("nccl", "ok", "Without GPUs, NCCL is not needed.")

@@ -1,0 +1,83 @@
+"""Text files as editors and spreadsheets save them, cut into lines and cells."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from hvdnb.errors import UsageError
+from hvdnb.tools.tfrecords.folders import IMAGE_SUFFIX, composed
+
+DELIMITERS = ",;\t|"
+_NAME_FIRST = re.compile(rf'"?(.*?{IMAGE_SUFFIX})"?[\s:]+"?(.*?)"?')
+_NAME_LAST = re.compile(rf'"?(.*?)"?\s+"?(\S+{IMAGE_SUFFIX})"?')
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_lines(path: Path) -> list[Line]:
+    """The lines that hold something."""
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if "\0" in text:
+        raise UsageError(f"{path} is not a text file. Save it as CSV or plain text.")
+    # DOS tools end a file with Ctrl-Z, and joined files have byte-order marks inside.
+    text = re.sub("[\x1a\ufeff\u200b]", "", composed(text)).replace("\xa0", " ")
+    lines = [Line(*pair) for pair in enumerate(re.split(r"\r\n|\r|\n", text), start=1)]
+    return [line for line in lines if line.text.strip(f'{DELIMITERS}" ')]
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def single_value(line: Line) -> str:
+    """A line of a one-column list, without the quotes and empty cells that spreadsheets add."""
+    return _unquoted(line.text.strip(f"{DELIMITERS} "))
+
+
+def _unquoted(cell: str) -> str:
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", cell.strip())
+    return (quoted[2] if quoted else cell).strip()
+
+
+def readings(lines: list[Line]) -> Iterator[list[Row]]:
+    """The table under each delimiter in turn, and last as columns between spaces."""
+    for delimiter in DELIMITERS:
+        if any(delimiter in line.text for line in lines):
+            yield [Row(number, _cut_at(delimiter, text)) for number, text in lines]
+    yield [Row(number, _cut_at_spaces(text.strip())) for number, text in lines]
+
+
+def _cut_at(delimiter: str, text: str) -> list[str]:
+    try:
+        cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        cells = [text]
+    return [_unquoted(cell) for cell in cells]
+
+
+def _cut_at_spaces(text: str) -> list[str]:
+    # Names and labels may hold spaces themselves, so the suffix shows where a name ends.
+    match = _NAME_FIRST.fullmatch(text) or _NAME_LAST.fullmatch(text)
+    return list(match.groups()) if match else text.split(maxsplit=1)

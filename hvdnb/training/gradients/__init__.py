@@ -1,0 +1,1 @@
+"""Combines the ranks' gradients, and applies them."""

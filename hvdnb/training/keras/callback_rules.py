@@ -1,0 +1,61 @@
+"""How users' callbacks, which were written for one process, are treated on many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import horovod.tensorflow as hvd
+import keras
+
+from hvdnb.errors import UsageError
+from hvdnb.training import exchange
+from hvdnb.training.exchange import EVERYONE
+from hvdnb.training.model_state import replicas
+from hvdnb.worker.context import worker
+
+_WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
+
+
+def as_list(callbacks: Any) -> list[Any]:
+    callbacks = getattr(callbacks, "callbacks", callbacks) or []
+    return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+
+
+def rank0(callback: Any) -> Any:
+    """The callback on rank 0, and one that does nothing on the others. For trackers and writers.
+
+    If making it already starts a run, pass its class or a function that makes it.
+    """
+    is_first = worker().rank == 0
+    if not (isinstance(callback, keras.callbacks.Callback) or callable(callback)):
+        raise UsageError("hvdnb.rank0 takes one Keras callback, or a function that makes it.")
+    if not is_first:
+        return keras.callbacks.Callback()
+    return callback if isinstance(callback, keras.callbacks.Callback) else callback()
+
+
+def writing_once(callbacks: Sequence[Any], by_path: bool, process_set: Any = EVERYONE) -> list[Any]:
+    """Leaves out writers that a lower rank also has; `by_path`, only if they write to one place."""
+
+    def key(callback: Any) -> tuple[str, ...] | None:
+        paths = (str(getattr(callback, name, "")) for name in ("filepath", "filename", "log_dir"))
+        is_writer = isinstance(callback, _WRITERS)
+        return (type(callback).__name__, *(paths if by_path else ())) if is_writer else None
+
+    everyone = exchange.gather([key(callback) for callback in callbacks], process_set)
+    lower = everyone[: process_set.ranks.index(hvd.rank())]
+    taken = {key for keys in lower for key in keys} - {None}
+    return [callback for callback in callbacks if key(callback) not in taken]
+
+
+def share_restored_weights(
+    model: Any, callbacks: Sequence[Any], process_set: Any = EVERYONE
+) -> None:
+    """Early stopping may have gone back to the best weights on one rank alone.
+
+    No rank returns from this before all have closed their files.
+    """
+    restores = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)
+    everyone = exchange.gather(restores, process_set)
+    if any(everyone):
+        root = process_set.ranks[everyone.index(True)]
+        replicas.broadcast_variables(replicas.shared_weights(model), root, process_set)

@@ -1,5 +1,0 @@
-"""`hvdnb.fit(..., shard_optimizer=True)`: each rank holds and updates a part of the state."""
-
-from hvdnb.training.sharded_update.shards import Shards, check_can_shard
-
-__all__ = ["Shards", "check_can_shard"]

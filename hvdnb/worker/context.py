@@ -1,0 +1,96 @@
+"""What training code can ask of the worker that it runs in."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hvdnb.config.spec import ClusterSpec
+from hvdnb.errors import UsageError
+from hvdnb.protocol.events import Event
+
+if TYPE_CHECKING:
+    from hvdnb.worker.supervisor import Supervisor
+    from hvdnb.worker.timeline import Recording
+
+
+class SplitState(Protocol):
+    """A sharded optimizer's state, which `join` makes whole on all ranks."""
+
+    is_split: bool
+
+    def join(self) -> None: ...
+
+
+@dataclass
+class Worker:
+    rank: int
+    size: int
+    spec: ClusterSpec
+    supervisor: "Supervisor"
+    publish: Callable[[Event], None]
+    # Private to this cluster, and shared by the ranks of this host.
+    folder: Path
+    # Whether a network or a GPU can send gradients while the backward pass goes on.
+    sends_while_computing: bool = False
+    # Counts the jobs, alike on all ranks.
+    jobs: int = 0
+    # Of the current job: how many progress tasks it began, and what it trained.
+    tasks: int = 0
+    fitted: list[list[str]] = field(default_factory=list)
+    # The reporters of hvdnb.progress, by where it was called.
+    loops: dict[tuple, Any] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+    recording: "Recording | None" = None
+    # What to do once the current job has ended on all ranks, by a name for it.
+    afterwards: dict[str, Callable[[], None]] = field(default_factory=dict)
+    # For how long, in all, steps have waited for their batch.
+    input_seconds: float = 0.0
+    split_state: SplitState | None = None
+
+    def waited_for_input(self, began: int, ended: int) -> None:
+        """In nanoseconds."""
+        self.input_seconds += (ended - began) / 1e9
+        if self.recording:
+            self.recording.add_input(began, ended)
+
+    def reset(self) -> None:
+        self.tasks, self.fitted, self.loops, self.notes = 0, [], {}, set()
+        self.jobs += 1
+
+    def finish(self, failed: bool) -> None:
+        """Returns once all ranks have ended the job."""
+        job, state = self.supervisor.job, self.split_state
+        job.is_split = bool(state and state.is_split)
+        self.supervisor.end(failed)
+        if job.is_split and state:
+            self.supervisor.run_after_job(state.join)
+        else:
+            self.split_state = None
+        while self.afterwards:
+            self.afterwards.popitem()[1]()
+
+
+_worker: Worker | None = None
+
+
+def set_worker(worker: Worker) -> None:
+    global _worker
+    _worker = worker
+
+
+def worker() -> Worker:
+    if _worker is None:
+        raise UsageError(
+            "This runs on the workers. Put %%hvd on the first line of the cell, "
+            "or call it through Cluster.run."
+        )
+    return _worker
+
+
+def note(text: str) -> None:
+    """Tells the user something, once per cell."""
+    if text not in worker().notes:
+        worker().notes.add(text)
+        print(f"hvdnb: {text}", file=sys.stderr)

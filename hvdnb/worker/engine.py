@@ -1,0 +1,66 @@
+"""ipyparallel's engine, with hvdnb's requests added to its shell and control channels."""
+
+import inspect
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ipyparallel.engine.app import IPEngine
+
+from hvdnb.errors import UsageError
+from hvdnb.protocol.cluster_folder import profile_option
+from hvdnb.protocol.events import EVENT, REPLY, REQUEST, Event, is_not_about_signing
+from hvdnb.worker.service import Service
+
+
+class Engine(IPEngine):
+    rank: int
+    make_service: Callable[[Any], Service]
+
+    def serve(self, folder: Path, rank: int, make_service: Callable[[Any], Service]) -> None:
+        self.rank, self.make_service = rank, make_service
+        self.log.addFilter(is_not_about_signing)
+        self.initialize(
+            [
+                profile_option(folder),
+                "--IPEngine.wait_for_url_file=600",
+                "--timeout=600",
+                # The supervisor and the sentinel do the nanny's work, and the keeper ends
+                # engines that have lost their controller.
+                "--IPEngine.enable_nanny=False",
+                "--IPEngine.max_heartbeat_misses=0",
+                "--HistoryManager.enabled=False",
+                "--log-level=WARN",
+            ]
+        )
+        self.start()
+
+    def redirect_output(self, iopub_socket: Any) -> None:
+        """Called when the kernel exists and before it serves. Output is already taken care of."""
+        kernel = self.kernel
+        self.service = self.make_service(kernel.shell)
+        kernel.shell_handlers[REQUEST] = kernel.control_handlers[REQUEST] = self._handle
+        # These would swap the interrupt handler around every request.
+        kernel.pre_handler_hook = kernel.post_handler_hook = lambda: None
+        # Nobody reads "busy" and "idle", which would double a cell's messages.
+        kernel._publish_status = lambda *_, **__: None
+        # Output goes out as events of a job, not as children of a request.
+        kernel.shell.set_parent = lambda _: None
+
+    def publish(self, job: str, event: Event) -> None:
+        content = {"job": job, "rank": self.rank, "event": event.encode()}
+        self.session.send(self.kernel.iopub_socket, EVENT, content, ident=b"hvdnb")
+
+    async def _handle(self, stream: Any, identity: Any, request: dict[str, Any]) -> None:
+        arguments = dict(request["content"]["arguments"])
+        if request["buffers"]:
+            arguments["buffers"] = request["buffers"]
+        try:
+            answer = getattr(self.service, request["content"]["operation"])(**arguments)
+            content, buffers = await answer if inspect.isawaitable(answer) else answer
+        except UsageError as error:
+            content, buffers = {"refused": str(error)}, []
+        except Exception:
+            content, buffers = {"crashed": traceback.format_exc()}, []
+        self.session.send(stream, REPLY, content, parent=request, ident=identity, buffers=buffers)

@@ -1,0 +1,167 @@
+"""Runs a user's code in the engine's IPython shell, as a notebook would."""
+
+import asyncio
+import builtins
+import functools
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from jupyter_client.jsonutil import json_default
+
+from hvdnb.serialization.import_path import ImportPath
+from hvdnb.worker import stacks
+from hvdnb.worker.agreement import UNINTERRUPTIBLE
+from hvdnb.worker.output import OutputPump
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class _Publisher(DisplayPublisher):
+    """Sends displays through the pump, which keeps their order with printed lines."""
+
+    pump: OutputPump
+
+    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+        # A widget's state stays on the worker, so only its text can be shown.
+        bundle = {
+            kind: json_default(value) if isinstance(value, bytes) else value
+            for kind, value in data.items()
+            if kind != _WIDGET
+        }
+        content = {"data": bundle, "metadata": metadata, "transient": options.get("transient")}
+        self.pump.display("update" if options.get("update") else "display", content)
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.pump.display("clear_output", {"wait": wait})
+
+
+class _ResultHook(DisplayHook):
+    """Shows a cell's last value without keeping it in Out, where it would pin memory."""
+
+    show = True
+    value: Any = None
+
+    def __call__(self, result: Any = None) -> None:
+        self.value = result
+        if result is not None and self.show and self.shell:
+            data, metadata = self.compute_format_data(result)
+            if data:
+                self.shell.display_pub.publish(data, metadata)
+
+
+def call_user_code(function: Callable[[], Any]) -> Any:
+    """Marks the stack: an interrupt is raised only beneath this call or a cell's own frame."""
+    return function()
+
+
+class Shell:
+    def __init__(self, ipython: InteractiveShell, pump: OutputPump) -> None:
+        self._ipython = ipython
+        self._awaited_cell: asyncio.Future | None = None
+        self._shown_errors: list[BaseException] = []
+        self._notebook_folder = os.getcwd()
+        self._notebook_reloads = False
+        self._import_path = ImportPath()
+        # Libraries turn an interrupt into all sorts of errors, so its class is not enough.
+        self.was_interrupted = False
+        self.namespace = ipython.user_ns
+        self._hook = ipython.displayhook = _ResultHook(shell=ipython, cache_size=0)
+        ipython.display_trap.hook = self._hook
+        publisher = ipython.display_pub = _Publisher(shell=ipython)
+        publisher.pump = pump
+        ipython.set_hook("show_in_pager", _print_page, 0)
+        for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
+            setattr(ipython, name, self._keep_error)
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def define(self, names: dict[str, Any]) -> None:
+        """As built-ins too, so that functions sent from the notebook see them."""
+        vars(builtins).update(names)
+        self.namespace.update(names)
+
+    def names_starting_with(self, text: str) -> list[str]:
+        """Variables, or after a dot attributes. Private ones only when they are asked for."""
+        owner, dot, start = text.rpartition(".")
+        names = [name for name in list(self.namespace) if name not in self._ipython.user_ns_hidden]
+        if dot:
+            first, *attributes = owner.split(".")
+            try:
+                names = dir(functools.reduce(getattr, attributes, self.namespace[first]))
+            except Exception:
+                return []
+        wanted = (name for name in names if name.startswith(start) and (start or name[0] != "_"))
+        return sorted(f"{owner}{dot}{name}" for name in wanted)
+
+    def follow_notebook(self, folder: str, import_path: list[str], reloads: bool) -> None:
+        if folder != self._notebook_folder:
+            self._notebook_folder = folder
+            with suppress(OSError):
+                os.chdir(folder)
+        self._import_path.follow(import_path)
+        if reloads != self._notebook_reloads:
+            self._notebook_reloads = reloads
+            self._ipython.run_line_magic("load_ext", "autoreload")
+            self._ipython.run_line_magic("autoreload", "2" if reloads else "0")
+
+    async def run_cell(self, source: str, name: str, show: bool) -> Any:
+        """Returns the last expression's value, or raises what the cell raised."""
+        ipython = self._ipython
+        code = ipython.transform_cell(source)
+        filename = ipython.compile.get_code_name(source, code, ipython.execution_count)
+        stacks.CELL_NAMES[filename] = name
+        self._hook.show = show and not _ends_in_semicolon(code)
+        self._shown_errors.clear()
+        cell = asyncio.ensure_future(ipython.run_cell_async(source, transformed_cell=code))
+        self._awaited_cell = (
+            cell if ipython.should_run_async(source, transformed_cell=code) else None
+        )
+        await asyncio.wait([cell])
+        self._awaited_cell = None
+        result = cell.result()
+        ipython.events.trigger("post_execute")  # This draws matplotlib's figures.
+        ipython.events.trigger("post_run_cell", result)
+        value, self._hook.value = self._hook.value, None
+        ipython.last_execution_result = None
+        # Magics such as %run show an error and swallow it; the other ranks must still be freed.
+        error = result.error_before_exec or result.error_in_exec
+        error = error or next(iter(self._shown_errors), None)
+        self._shown_errors.clear()
+        if isinstance(error, asyncio.CancelledError):
+            raise KeyboardInterrupt
+        if error:
+            raise error
+        return value
+
+    def _keep_error(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
+        error = exc_tuple[1] if isinstance(exc_tuple, tuple) else sys.exception()
+        if error:
+            self._shown_errors.append(error)
+
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)] if frame else []
+        if UNINTERRUPTIBLE in codes:
+            return
+        if any(c is call_user_code.__code__ or c.co_filename in stacks.CELL_NAMES for c in codes):
+            self.was_interrupted = True
+            raise KeyboardInterrupt
+        if cell := self._awaited_cell:
+            cell.get_loop().call_soon_threadsafe(cell.cancel)
+
+
+def _ends_in_semicolon(code: str) -> bool:
+    with suppress(Exception):  # Code that cannot be read fails with a better message when run.
+        return ";" in code and bool(DisplayHook.semicolon_at_end_of_expression(code))
+    return False
+
+
+def _print_page(_shell: Any, data: Any, *_: Any, **__: Any) -> None:
+    print(data["text/plain"] if isinstance(data, dict) else data)

@@ -1,0 +1,236 @@
+"""A thread in each worker that watches the job, also while that is blocked in native code.
+
+During a job the supervisors swap reports in rounds, on a communicator of their own, and carry
+out the referee's rulings. They need no notebook for it.
+"""
+
+import os
+import queue
+import signal
+import threading
+import time
+import traceback
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvdnb.backends.horovod_tf import uncounted
+from hvdnb.backends.horovod_tf.runtime import Ranks, Runtime
+from hvdnb.config.batch_mode import SAVE_SECONDS, is_batch_job
+from hvdnb.errors import UsageError
+from hvdnb.protocol.events import Event, Stalled, WaitingFor
+from hvdnb.worker import stacks
+from hvdnb.worker.agreement import Agreement, Released
+from hvdnb.worker.stall_detector import Phase, Referee, Report
+from hvdnb.worker.timeline import Recording
+
+_ROUND_SECONDS = 0.1
+
+
+@dataclass
+class _SetRequest:
+    listed: list[Ranks]
+    from_comms: list[Ranks]
+    answer: queue.SimpleQueue[str] = field(default_factory=queue.SimpleQueue)
+
+
+@dataclass
+class JobState:
+    """What the main thread and the supervisor tell each other about one job."""
+
+    id: str
+    phase: Phase = Phase.RUNNING
+    released: bool = False
+    interrupts: int = 0
+    interrupted: bool = False
+    training: bool = False
+    loop_steps: int = 0
+    last_loop_step: int | None = None
+    # Whether this rank ended with a part of an optimizer's state. Once it is over: any rank.
+    is_split: bool = False
+    # What training is doing, for the report of a stall.
+    activity: str = ""
+    set_request: _SetRequest | None = None
+    ready: threading.Event = field(default_factory=threading.Event)
+    changed: threading.Event = field(default_factory=threading.Event)
+    over: threading.Event = field(default_factory=threading.Event)
+
+
+class Supervisor:
+    def __init__(
+        self, world: Any, runtime: Runtime, publish: Callable[[Event], None], has_strategy: bool
+    ) -> None:
+        self._comm = world.Dup()
+        self._runtime = runtime
+        self._publish = publish
+        self._jobs: queue.SimpleQueue[JobState] = queue.SimpleQueue()
+        self._uncounted = ["collective"] * has_strategy + ["horovod"] * (not runtime.built_by_hvdnb)
+        self._last_progress = 0
+        self._last_cpu = (0.0, 0.0)
+        self.job = JobState("", phase=Phase.DONE)
+        self.agreement = Agreement(world.Dup(), lambda: self.job.released)
+        threading.Thread(target=self._serve, name="hvdnb-supervisor", daemon=True).start()
+
+    def begin(self, job: JobState) -> None:
+        """Returns once all ranks have begun the job and Horovod is up."""
+        self.job = job
+        self._jobs.put(job)
+        job.ready.wait()
+
+    def end(self, failed: bool) -> None:
+        """Returns once all ranks have ended the job. Peers may still talk in a process set."""
+        self.job.phase = Phase.FAILED if failed else Phase.DONE
+        self.job.changed.set()
+        self.job.over.wait()
+
+    def run_after_job(self, work: Callable[[], None]) -> None:
+        """All ranks call this, for collectives that must not depend on how the job ended."""
+        self.begin(JobState(self.job.id))
+        try:
+            work()
+        except (Exception, KeyboardInterrupt):
+            self.end(failed=True)
+        else:
+            self.end(failed=False)
+
+    def waited_seconds(self) -> float:
+        """For how long, in all, this rank has waited for others."""
+        return self._runtime.waited_seconds() + self.agreement.waited_seconds
+
+    def record(self) -> Recording:
+        return Recording(self._runtime, self.agreement, self._comm.size)
+
+    def begin_loop_step(self) -> None:
+        """After an interrupt, raises on all ranks before the same step, without a collective."""
+        job = self.job
+        job.loop_steps += 1  # Before the check, as a report reads the two the other way round.
+        while job.interrupts and job.last_loop_step is None and not job.released:
+            time.sleep(0.002)
+        if job.interrupts and job.loop_steps > (job.last_loop_step or 0):
+            raise KeyboardInterrupt
+
+    def add_process_sets(self, listed: list[Ranks], from_comms: list[Ranks]) -> None:
+        job = self.job
+        request = job.set_request = _SetRequest(listed, from_comms)
+        job.changed.set()
+        try:
+            while request.answer.empty():
+                if job.released:
+                    raise Released("Another rank has left the cell.")
+                time.sleep(0.002)
+        finally:
+            job.set_request = None
+        if refusal := request.answer.get():
+            raise UsageError(refusal)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                self._supervise(self._jobs.get())
+        except BaseException:
+            # Without its supervisor a worker would hang all others; its death is reported.
+            os.write(2, traceback.format_exc().encode())
+            os._exit(70)
+
+    def _supervise(self, job: JobState) -> None:
+        self._runtime.start()
+        job.ready.set()
+        referee = Referee(SAVE_SECONDS) if is_batch_job() else Referee()
+        began = time.monotonic()
+        waited_for: tuple[int, ...] = ()
+        while True:
+            if job.phase == Phase.RUNNING:
+                job.changed.wait(_ROUND_SECONDS)
+                job.changed.clear()
+            request = job.set_request
+            reports = self._swap(job, self._report(job, request, time.monotonic() - began))
+            ruling = referee.rule(reports)
+            if ruling.over:
+                break
+            if ruling.waited_for != waited_for and self._comm.rank == 0:
+                self._publish(WaitingFor(list(waited_for := ruling.waited_for)))
+            if job.last_loop_step is None:
+                job.last_loop_step = ruling.last_loop_step
+            if ruling.stalled:
+                waits = job.phase == Phase.RUNNING
+                self._publish(Stalled(stacks.waiting_place(job.activity) if waits else None))
+                self._swap(job, reports[0])  # No rank may be released before it has told its place.
+            if ruling.add_process_sets and request:
+                self._add_process_sets(job, request)
+            if ruling.release:
+                job.released = True
+                if "collective" in self._uncounted and uncounted.in_collective("collective"):
+                    uncounted.abort_strategy()
+                self._runtime.start()
+                self._runtime.stop()
+            if ruling.signal and job.phase == Phase.RUNNING:
+                signal.pthread_kill(stacks.MAIN_THREAD, signal.SIGINT)
+        self.agreement.settle(max(report.agreements for report in reports))
+        job.interrupted = referee.interrupted_at is not None
+        job.is_split = any(report.is_split for report in reports)
+        job.over.set()
+        self._runtime.stop()
+
+    def _add_process_sets(self, job: JobState, request: _SetRequest) -> None:
+        wishes = self._comm.allgather((request.listed, request.from_comms))
+        refusal = ""
+        if all(listed == request.listed for listed, _ in wishes):
+            from_comms = sorted(ranks for _, sets in wishes for ranks in sets)
+            self._runtime.add_process_sets([*request.listed, *from_comms])
+        else:
+            refusal = (
+                f"The ranks ask for different process sets: {[listed for listed, _ in wishes]}. "
+                "Every rank must add the same ones, in the same order."
+            )
+        job.set_request = None
+        request.answer.put(refusal)
+
+    def _report(self, job: JobState, request: _SetRequest | None, elapsed: float) -> Report:
+        entered, left = self._runtime.queue_counts()
+        progress = entered + left + self.agreement.count
+        phase, computing = job.phase, False
+        if phase == Phase.RUNNING:
+            if request:
+                phase = Phase.ADDING_PROCESS_SETS
+            elif self.agreement.waiting:
+                phase = Phase.WAITING
+            elif entered > left:
+                phase, computing = Phase.WAITING, self._is_computing()
+            elif progress == self._last_progress and any(
+                map(uncounted.in_collective, self._uncounted)
+            ):
+                phase = Phase.RUNNING if self._is_computing() else Phase.MAYBE_WAITING
+        self._last_progress = progress
+        if phase == Phase.MAYBE_WAITING:
+            progress += stacks.main_thread_cpu_ns()  # It stands still while a call blocks.
+        return Report(
+            phase=phase,
+            clock_ms=int(elapsed * 1000),
+            progress=progress,
+            computing=computing,
+            training=job.training,
+            # A batch job hears of its end from several sides, which is not insisting.
+            interrupts=min(job.interrupts, 1) if is_batch_job() else job.interrupts,
+            agreements=self.agreement.count,
+            loop_steps=job.loop_steps,
+            is_split=job.is_split,
+        )
+
+    def _is_computing(self) -> bool:
+        """Whether threads other than Horovod's and this one have used a tenth of a core."""
+        now = time.monotonic()
+        used = time.process_time() - time.thread_time() - self._runtime.cpu_seconds()
+        (then, before), self._last_cpu = self._last_cpu, (now, used)
+        return used - before > 0.1 * (now - then)
+
+    def _swap(self, job: JobState, report: Report) -> list[Report]:
+        row = array("q", report)
+        table = row * self._comm.size
+        request = self._comm.Iallgather(row, table)
+        # A blocking MPI call would spin on the compute cores.
+        pause = 0.0001
+        while not request.Test():
+            time.sleep(pause)
+            pause = min(2 * pause, 0.01 if job.phase == Phase.RUNNING else 0.002)
+        return [Report(*table[i : i + len(row)]) for i in range(0, len(table), len(row))]

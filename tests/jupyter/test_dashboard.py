@@ -1,0 +1,132 @@
+"""The dashboard's model and markup, fed with simulated ranks."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from base64 import b64decode
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import eventually
+
+from hvdnb.agent.usage import Usage
+from hvdnb.client.job import Job
+from hvdnb.client.tasks import MOST_POINTS, Curve, Task
+from hvdnb.jupyter.dashboard import markup
+from hvdnb.jupyter.dashboard.charts import charts
+from hvdnb.jupyter.dashboard.widget import Dashboard
+from hvdnb.placement.layout import Placement
+from hvdnb.protocol.events import Finished, Output, Progress
+
+
+def report(step, **fields):
+    usual = {
+        "task": 1,
+        "title": "fit",
+        "epoch": 1,
+        "epochs": 2,
+        "step": step,
+        "steps": 1000,
+        "total_steps": step,
+    }
+    usual |= {"seconds": step / 10, "samples_per_second": 50.0, "step_seconds": 0.1, "waiting": 0.5}
+    return Progress(
+        **usual | {"metrics": {"loss": "1"}, "ends_epoch": False, "done": False} | fields
+    )
+
+
+def task_of(*reports):
+    task = Task(0, reports[0])
+    for each in reports:
+        task.add(0, each)
+    return task
+
+
+@pytest.fixture
+def large_job():
+    placements = [Placement(r, f"h{r // 8}", r % 8, [r % 8], 0, str(r % 8), 1) for r in range(256)]
+    ranks = SimpleNamespace(size=256, placements=placements, backlog=[], check_alive=lambda: None)
+    job = Job(ranks, "id", range(256))
+    job.read_usage = dict
+    job.tell = lambda rank, event: ranks.listener("id", rank, event)
+    yield job
+    for rank in range(256):
+        job.tell(rank, Finished())
+    assert job.done.wait(30)
+
+
+def test_256_ranks_send_few_and_small_updates(large_job):
+    dashboard, sent = Dashboard(large_job, is_background=False), []
+    dashboard.comm.send = lambda data, **_: sent.append(len(str(data)))
+    began, step = time.monotonic(), 0
+    while time.monotonic() < began + 2 or len(sent) < 3:
+        step += 1
+        for rank in range(256):
+            large_job.tell(rank, report(step))
+            large_job.tell(rank, Output([["stdout", f"step {step} of rank {rank} " * 5]]))
+            dashboard.update()
+        time.sleep(0.05)
+    assert len(sent) <= 10 * (time.monotonic() - began) and max(sent) < 250_000
+
+
+def test_many_ranks_are_grouped_by_host_and_the_straggler_stays_in_sight(large_job):
+    for rank in range(256):
+        large_job.tell(
+            rank, report(100, waiting=0.0 if rank == 250 else 0.5, data="9 rows, <own>", input=0.25)
+        )
+    assert eventually(lambda: large_job.tasks and len(large_job.tasks[1].reports) == 256, 10)
+    usage = {rank: Usage(rank, True, 0.5, 2**30, 0.75, 2**29) for rank in range(256)}
+    html = markup.body(large_job, usage, is_live=True)
+    rows = [re.findall(r">([^<]*)</td>", row) for row in html.split("<tr")[2:]]
+    assert len(rows) == 16 and rows[-1][1] == "17 more hosts"
+    shown = "248-255|h31|8 GPUs|100 ms|25%|44%|50%|8.0 GiB|75%|4.0 GiB|straggler: rank 250"
+    assert rows[-2] == shown.split("|")
+    assert "12,800 samples/s, 3 min left" in html and "9 rows, &lt;own&gt;" in html
+
+
+def test_a_million_steps_keep_a_curve_small_and_true():
+    curve = Curve()
+    for step in range(1_000_000):
+        curve.add(step, 2.0 * step)
+    assert MOST_POINTS / 2 <= len(curve.points) <= MOST_POINTS
+    assert all(y == 2 * x for x, y in curve.points) and curve.points[-1][0] > 990_000
+
+
+def test_validation_is_drawn_once_an_epoch():
+    ends = {"metrics": {"loss": "2", "val_loss": "3"}, "ends_epoch": True}
+    within = report(500, epoch=2, metrics={"loss": "1", "val_loss": "3"})
+    task = task_of(report(500), report(1000, **ends), within, report(1000, epoch=2, **ends))
+    assert task.curves["val_loss"].points == [(1, 3), (2, 3)]
+    assert task.curves["loss"].points == [(0.5, 1), (1, 2), (1.5, 1), (2, 2)]
+
+
+@given(st.text(max_size=30), st.lists(st.floats(width=32), min_size=1, max_size=5), st.booleans())
+def test_any_name_and_values_give_a_picture_with_only_our_own_elements(name, values, has_steps):
+    steps = 1000 if has_steps else None
+    reports = [
+        report(i, steps=steps, metrics={f"<a>{name}": f"{v:.4g}"}) for i, v in enumerate(values)
+    ]
+    html = charts(task_of(*reports), as_images=True)
+    assert "<a>" not in html
+    for source in re.findall('base64,([^"]*)"', html):
+        tags = {
+            node.tag.partition("}")[2] for node in ElementTree.fromstring(b64decode(source)).iter()
+        }
+        assert tags <= {"svg", "text", "path", "polyline", "circle"}
+
+
+def test_a_terminal_gets_a_few_lines_of_text(clusters, tmp_path):
+    name = clusters(2).name
+    cell = "for e in range(50):\n    for i in hvdnb.progress(range(1000), 'mine'): pass"
+    script = f"%load_ext hvdnb\n%hvd attach {name}\nget_ipython().run_cell({'%%hvd' + chr(10) + cell!r});"
+    command = [sys.executable, "-m", "IPython", "--HistoryManager.enabled=False", "-c", script]
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
+    lines = subprocess.run(
+        command, env=environment, capture_output=True, text=True
+    ).stderr.splitlines()
+    assert 1 <= len(lines) <= 4 and lines[-1].startswith("mine  epoch 50  step 1000/1000"), lines

@@ -1,0 +1,58 @@
+import re
+import time
+
+import psutil
+from support import folder_of
+
+from hvdnb.worker.output import TEXT_LIMIT
+
+
+def test_common_lines_show_once_and_others_name_their_rank(clusters, capsys):
+    clusters(4).run("print('all'); print('odd' if r % 2 else f'rank {r}'); print('end', end='')")
+    lines = capsys.readouterr().out.splitlines()
+    assert (lines[0], lines[-1]) == ("all", "end")
+    assert sorted(lines[1:-1]) == ["[0] rank 0", "[1,3] odd", "[2] rank 2"]
+
+
+def test_native_and_forked_output_shows_and_tensorflows_noise_does_not(cluster, capsys):
+    cluster.run("""
+import multiprocessing
+forking = multiprocessing.get_context("fork"); go = forking.Event()
+child = forking.Process(target=lambda: go.wait() and print("forked"))
+child.start(); hvd.allreduce(t)
+tf.print("native"); os.system("echo child")
+go.set(); child.join()
+""")
+    assert tuple(capsys.readouterr()) == ("child\nforked\n", "native\n")
+    assert re.search("absl::|I tensorflow/", (folder_of(cluster) / "rank-0.log").read_text())
+
+
+def test_a_flood_is_bounded_logged_and_does_not_spill(cluster, capsys):
+    before = psutil.Process().memory_info().rss
+    cluster.run("for i in range(200_000): print(i, 'x' * 1000)")
+    out, err = capsys.readouterr()
+    assert len(out) < 2.1 * TEXT_LIMIT and "%hvd logs" in err
+    assert psutil.Process().memory_info().rss - before < 50e6
+    assert cluster.logs(1, lines=1).endswith("199999 " + "x" * 1000)
+    assert (folder_of(cluster) / "rank-1.log").stat().st_size > 200e6
+    cluster.run("print('next')")
+    assert tuple(capsys.readouterr()) == ("next\n", "")
+
+
+def test_one_huge_write_is_bounded(cluster, capsys):
+    cluster.run("print('x' * 50_000_000)")
+    out, err = capsys.readouterr()
+    assert len(out) <= TEXT_LIMIT + 1 and "%hvd logs" in err
+
+
+def test_displays_are_bounded(cluster, capsys):
+    cluster.run("for _ in range(80): display({'image/png': 'A' * 2**20}, raw=True)", ranks=0)
+    assert "cut at 64 MiB" in capsys.readouterr().err
+
+
+def test_a_thread_that_prints_between_cells_goes_to_the_log(cluster, capsys):
+    cluster.run("import threading; timer = threading.Timer(0.3, print, ['late']); timer.start()")
+    time.sleep(1)
+    cluster.run("pass")
+    assert capsys.readouterr().out == ""
+    assert cluster.logs().endswith("late")
