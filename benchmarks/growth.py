@@ -1,6 +1,6 @@
 """What a start, a cell, progress and a push cost as the workers grow in number.
 
-The *centre* is what there is one of: the kernel, the controller and the keeper. Its CPU time grows
+The *centre* is what there is one of: the kernel, controller and coordinator. Its CPU time grows
 with the workers on any cluster, while the workers' own is spread over their hosts.
 """
 
@@ -31,11 +31,15 @@ def measure(notebook: Notebook, workers: int) -> dict[str, float]:
     kernel = psutil.Process(notebook.run("%load_ext hvdnb\nimport hvdnb, os", "os.getpid()"))
     before = cpu_seconds([kernel])
     start = notebook.seconds(f"%hvd start -n {workers} --gpus none")
-    keeper = psutil.Process(
-        notebook.run("", "hvdnb.current()._runner.connection.record.keeper.pid")
+    coordinator = psutil.Process(
+        notebook.run("", "hvdnb.current()._runner.connection.record.coordinator.pid")
     )
-    family = keeper.children(recursive=True)
-    centre = [kernel, keeper, *(p for p in family if "hvdnb.coordinator.controller" in p.cmdline())]
+    family = coordinator.children(recursive=True)
+    centre = [
+        kernel,
+        coordinator,
+        *(p for p in family if "hvdnb.coordinator.controller" in p.cmdline()),
+    ]
     ranks = [p for p in family if p.cmdline()[2:4] == ["-m", "hvdnb.worker"]]
     figures = {
         "start, s": start,

@@ -1,4 +1,4 @@
-"""What a launcher runs on each host: `python -m hvdnb.agent FOLDER`, given the keeper's ticket."""
+"""What a launcher runs on each host: `python -m hvdnb.agent FOLDER`, given a ticket."""
 
 import os
 import socket
@@ -15,9 +15,9 @@ _HEAD_START_MILLISECONDS = 300
 _PATIENCE_MILLISECONDS = 15_000
 
 
-def _call_keeper(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Message]:
-    """Tries all of the keeper's addresses, each with a head start on the next."""
-    if ticket.keeper_host == socket.gethostname():
+def _call_coordinator(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Message]:
+    """Tries all of the coordinator's addresses, each with a head start on the next."""
+    if ticket.coordinator_host == socket.gethostname():
         addresses = list(ticket.ports)
     else:  # An address that both hosts have, as docker0's, leads nowhere.
         own = {LOOPBACK, *(address.partition("/")[0] for address in local_interfaces())}
@@ -34,7 +34,7 @@ def _call_keeper(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Message]:
                 other.close()
             return line, calls[line], line.recv_json()
     sys.exit(
-        f"{name} cannot connect to the notebook's host, {ticket.keeper_host}, at "
+        f"{name} cannot connect to the notebook's host, {ticket.coordinator_host}, at "
         f"{', '.join(addresses) or 'any address'}. Let the firewall accept the hosts' connections, "
         "choose another network with --interface, or run the notebook on one of the hosts."
     )
@@ -44,7 +44,7 @@ def main() -> None:
     ticket = Ticket.decode(os.environ.pop(TICKET_VARIABLE, "") or sys.stdin.readline())
     scheduled = os.environ.pop(NAME_VARIABLE, "") or os.environ.get("SLURMD_NODENAME")
     name = ticket.name or scheduled or socket.gethostname()
-    line, address, welcome = _call_keeper(ticket, name)
+    line, address, welcome = _call_coordinator(ticket, name)
     Agent(line, name, address).run(Path(sys.argv[1]), welcome)
 
 

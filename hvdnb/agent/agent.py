@@ -1,4 +1,4 @@
-"""Carries out the keeper's orders on one host, and leaves nothing behind when the keeper goes."""
+"""Does the coordinator's work on one host, and leaves nothing behind when the coordinator goes."""
 
 import json
 import os
@@ -29,7 +29,7 @@ from hvdnb.placement.layout import Placement
 from hvdnb.protocol.cluster_folder import KEY_FOLDER, write_privately
 from hvdnb.protocol.events import FIRST_CAUSE_FILE, LAST_WORDS
 from hvdnb.protocol.rank_files import RankFiles
-from hvdnb.protocol.worker_config import FOLDER_VARIABLE, ORDERS_FILE
+from hvdnb.protocol.worker_config import CONFIG_FILE, FOLDER_VARIABLE
 from hvdnb.system.children import Child
 from hvdnb.system.processes import adopt_orphans, kill_descendants
 from hvdnb.toolchain.mpi.guard import guard_settings
@@ -46,15 +46,15 @@ _STEP_VARIABLES = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_NTASKS
 
 
 class _Leaving(Exception):
-    """With the reason, unless the keeper knows it."""
+    """With the reason, unless the coordinator knows it."""
 
 
 class Agent:
-    def __init__(self, line: zmq.Socket, name: str, keeper_address: str) -> None:
+    def __init__(self, line: zmq.Socket, name: str, coordinator_address: str) -> None:
         self._line = line
         self._hung_up = line.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._name = name
-        self._keeper_address = keeper_address
+        self._coordinator_address = coordinator_address
         self._children: dict[Child, str] = {}
         self._ended_at: dict[Child, float] = {}
         self._relay: Relay | None = None
@@ -128,7 +128,7 @@ class Agent:
             )
         if self._spec.uses_kubernetes:
             make_up_user(self._folder)
-        inventory = survey(self._spec, self._folder, self._keeper_address, self._output_of)
+        inventory = survey(self._spec, self._folder, self._coordinator_address, self._output_of)
         if not guard_settings():
             notes.append(
                 f"On {self._name} the MPI launcher's ports are open to other users and hosts. "
@@ -161,7 +161,7 @@ class Agent:
         return child
 
     def _send(self, type: str, **fields: Any) -> None:
-        with suppress(zmq.Again):  # The keeper has gone.
+        with suppress(zmq.Again):  # The coordinator has gone.
             self._line.send_json({"type": type, **fields}, zmq.NOBLOCK)
 
     def _pump(self) -> None:
@@ -224,7 +224,7 @@ class Agent:
             for name, value in os.environ.items()
             if name.startswith("SLURM_") and name not in _STEP_VARIABLES
         }
-        self._on_file(ORDERS_FILE, json.dumps(orders))
+        self._on_file(CONFIG_FILE, json.dumps(orders))
         self._environment = defaults | outside_any_job(os.environ) | settings
         self._environment |= guard_settings(peers) | {FOLDER_VARIABLE: str(self._folder)}
 
@@ -257,7 +257,7 @@ class Agent:
         self._send("answer", asker=asker, rank=rank, answer=answer)
 
     def _on_ping(self) -> None:
-        """That it could be sent tells the keeper all it wants to know."""
+        """That it could be sent tells the coordinator all it wants to know."""
 
     def _on_stop(self) -> None:
         raise _Leaving

@@ -38,13 +38,13 @@ class Software:
 @dataclass(frozen=True)
 class Inventory:
     hostname: str
-    # Private to the cluster, for its workers' orders and logs.
+    # Private to the cluster, for its workers' configuration and logs.
     folder: str
     topology: Topology
     # Each address with its prefix length, and its interface.
     interfaces: dict[str, str]
-    # The keeper's address that this host reaches, and the one that it sends from.
-    keeper_address: str
+    # The coordinator's address that this host reaches, and the one that it sends from.
+    coordinator_address: str
     own_address: str
     has_fabric: bool
     software: Software

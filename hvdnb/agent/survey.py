@@ -36,7 +36,7 @@ def make_host_folder() -> Path:
 
 
 def survey(
-    spec: ClusterSpec, folder: Path, keeper_address: str, run: Callable[[list[str]], str]
+    spec: ClusterSpec, folder: Path, coordinator_address: str, run: Callable[[list[str]], str]
 ) -> Inventory:
     """`run` gives a command's output."""
     build_guard_library()
@@ -47,8 +47,8 @@ def survey(
         folder=str(folder),
         topology=topology,
         interfaces=local_interfaces(),
-        keeper_address=keeper_address,
-        own_address=source_address(keeper_address),
+        coordinator_address=coordinator_address,
+        own_address=source_address(coordinator_address),
         has_fabric=has_fabric(),
         software=Software.here(spec.mpiexec),
         container=container,

@@ -1,4 +1,4 @@
-"""How an agent or a notebook reaches the keeper: JSON over ZeroMQ, encrypted with CURVE."""
+"""How an agent or a notebook reaches the coordinator: JSON over ZeroMQ, encrypted with CURVE."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -22,7 +22,7 @@ class Ticket:
     """Whoever holds it can run code on the hosts, so it is in no command line, log or dry run."""
 
     key: str
-    keeper_host: str
+    coordinator_host: str
     # By address, loopback first and then the likeliest.
     ports: dict[str, int]
     # What the launcher calls the agent's host, unless the scheduler says so itself.

@@ -52,7 +52,7 @@ class BatchCluster(Cluster):
             raise CellError(f"{stuck}, so the workers were ended.") from None
         except Interrupted:
             if job and not (job.interrupts or self._was_asked_to_stop):
-                # The ranks were signalled. If by a scheduler, the keeper is about to say why.
+                # The ranks were signalled. If by a scheduler, the coordinator is about to say why.
                 give_up_at = time.monotonic() + _VERDICT_SECONDS
                 while self.running and time.monotonic() < give_up_at:
                     time.sleep(0.1)

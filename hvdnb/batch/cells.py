@@ -10,7 +10,7 @@ from hvdnb.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Cell:
+class NotebookCell:
     # Its position from 1, text cells included, as in JupyterLab's status bar.
     number: int
     source: str
@@ -18,7 +18,7 @@ class Cell:
     may_fail: bool = False
 
 
-def read_notebook(path: Path) -> list[Cell]:
+def read_notebook(path: Path) -> list[NotebookCell]:
     import nbformat
 
     text = read_text(path)
@@ -27,7 +27,7 @@ def read_notebook(path: Path) -> list[Cell]:
             notebook = nbformat.convert(nbformat.reader.reads(text), 4)
         language = notebook.metadata.get("kernelspec", {}).get("language", "python").lower()
         cells = [
-            Cell(
+            NotebookCell(
                 number,
                 cell.source.replace("\r\n", "\n").replace("\r", "\n"),
                 is_code=cell.cell_type == "code",

@@ -10,7 +10,7 @@ from hvdnb.batch import kubeflow, sbatch
 from hvdnb.batch.cells import read_notebook
 from hvdnb.batch.resources import ALL_OPTIONS, Resources, size_notes
 from hvdnb.batch.script import write_script
-from hvdnb.batch.steps import Step, Translation, refuse
+from hvdnb.batch.steps import ScriptStep, Translation, refuse
 from hvdnb.config.arguments import start_options
 from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError
@@ -52,7 +52,7 @@ def export(
     return write(script(kubeflow.START_OPTIONS), resources, name, max_restarts), notes
 
 
-def _check_ranks(steps: Sequence[Step], size: int | None) -> None:
+def _check_ranks(steps: Sequence[ScriptStep], size: int | None) -> None:
     problems = []
     for step in steps:
         if size and step.command in ("workers", "pull"):

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from hvdnb.batch.attempts import Attempts
-from hvdnb.batch.cells import Cell
+from hvdnb.batch.cells import NotebookCell
 from hvdnb.batch.resources import size_notes
 from hvdnb.client.cluster import Cluster
 from hvdnb.config.arguments import start_options
@@ -65,7 +65,10 @@ def _is_running() -> bool:
 
 
 def run_in_shell(
-    cells: Sequence[Cell], options: Mapping[str, Any], max_restarts: int, is_script: bool = False
+    cells: Sequence[NotebookCell],
+    options: Mapping[str, Any],
+    max_restarts: int,
+    is_script: bool = False,
 ) -> int:
     """`options` replace those of the start line. Returns the exit status."""
     cells = [cell for cell in cells if cell.is_code]
@@ -101,7 +104,7 @@ def run_in_shell(
     return attempts.run(attempt)
 
 
-def _run_cell(shell: _Shell, cell: Cell) -> bool:
+def _run_cell(shell: _Shell, cell: NotebookCell) -> bool:
     """Whether to go on."""
     shell.execution_count, shell.shown_error = cell.number, None
     source = re.sub(r"(?m)^%(re)?load_ext +hvdnb *$", "", cell.source)

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from hvdnb.batch.resources import RANK_OPTIONS, Resources
-from hvdnb.batch.steps import Step, refuse
+from hvdnb.batch.steps import ScriptStep, refuse
 from hvdnb.errors import UsageError
 from hvdnb.launchers.kubernetes.manifests import (
     Manifest,
@@ -102,7 +102,7 @@ def with_threads(resources: Resources) -> Resources:
     return replace(resources, spec=replace(spec, threads=threads, no_bind=True))
 
 
-def refuse_horovod(steps: Sequence[Step]) -> None:
+def refuse_horovod(steps: Sequence[ScriptStep]) -> None:
     refuse(
         [
             (step.cell, f"{use} needs MPI, which a TFJob lacks. Use `strategy`, or --to mpijob.")

@@ -6,8 +6,8 @@ import re
 import tokenize
 from collections.abc import Sequence
 
-from hvdnb.batch.cells import Cell
-from hvdnb.batch.steps import Step, Translation
+from hvdnb.batch.cells import NotebookCell
+from hvdnb.batch.steps import ScriptStep, Translation
 from hvdnb.errors import UsageError
 
 _CALL = "hvdnb.run_cells(__file__)"
@@ -34,7 +34,7 @@ def is_exported(text: str) -> bool:
     return bool(re.search(rf"^{re.escape(_CALL)}", text, re.MULTILINE))
 
 
-def write_script(steps: Sequence[Step]) -> str:
+def write_script(steps: Sequence[ScriptStep]) -> str:
     text = _HEAD
     cells_by_line = {}
     for step in steps:
@@ -51,7 +51,7 @@ def write_script(steps: Sequence[Step]) -> str:
     return text
 
 
-def read_script(text: str, name: str) -> list[Step]:
+def read_script(text: str, name: str) -> list[ScriptStep]:
     """Holds an edited script to the rules of an export."""
     try:
         statements = ast.parse(text, name).body
@@ -66,7 +66,7 @@ def read_script(text: str, name: str) -> list[Step]:
             raise UsageError(
                 f"{name}, line {statement.lineno}: this is in no part. Put `{_MARK}` above it."
             )
-    steps: list[Step] = []
+    steps: list[ScriptStep] = []
     for mark, end in zip(marks, [*marks[1:], len(lines)], strict=False):
         if not (match := _MARK_LINE.fullmatch(lines[mark])):
             raise UsageError(
@@ -76,10 +76,10 @@ def read_script(text: str, name: str) -> list[Step]:
         cell, magic = int(match[1] or len(steps) + 1), match[2] or ""
         code = "\n".join(lines[mark + 1 : end]).rstrip()
         if magic.startswith("%hvd"):
-            steps.append(Step(cell, magic))
+            steps.append(ScriptStep(cell, magic))
             magic = ""
         if magic or code:
-            steps.append(Step(cell, magic, code, first_line=mark + 2))
+            steps.append(ScriptStep(cell, magic, code, first_line=mark + 2))
     kept = Translation(as_cells(steps), expands_variables=False).steps
     if any(step.magic.split()[:2] == ["%hvd", "auto"] for step in steps):
         raise UsageError(f"{name}: `%hvd auto` does not work in a script. Mark each part %%hvd.")
@@ -87,10 +87,10 @@ def read_script(text: str, name: str) -> list[Step]:
     return [step for step in steps if not step.magic or step.magic in magics]
 
 
-def as_cells(steps: Sequence[Step]) -> list[Cell]:
+def as_cells(steps: Sequence[ScriptStep]) -> list[NotebookCell]:
     # A cell magic is refused without a body.
     return [
-        Cell(step.cell, f"{step.magic}\n{step.code or '#'}" if step.magic else step.code)
+        NotebookCell(step.cell, f"{step.magic}\n{step.code or '#'}" if step.magic else step.code)
         for step in steps
     ]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-from hvdnb.batch.cells import Cell
+from hvdnb.batch.cells import NotebookCell
 from hvdnb.config.arguments import split_line
 from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError, suggestion
@@ -35,7 +35,7 @@ _OR_RUN = "or run the notebook itself with `hvdnb run`"
 
 
 @dataclass(frozen=True)
-class Step:
+class ScriptStep:
     """Plain code, a `%%hvd` line with its code, or a `%hvd` line alone."""
 
     cell: int
@@ -77,11 +77,11 @@ def refuse(problems: Sequence[tuple[int, str]]) -> None:
 class Translation:
     """`steps` have one start, and no magic but the start, transfers and `%%hvd`."""
 
-    def __init__(self, cells: Sequence[Cell], expands_variables: bool = True) -> None:
+    def __init__(self, cells: Sequence[NotebookCell], expands_variables: bool = True) -> None:
         self._expands_variables = expands_variables
-        self.steps: list[Step] = []
+        self.steps: list[ScriptStep] = []
         self.notes: list[str] = []
-        self._start: Step | None = None
+        self._start: ScriptStep | None = None
         self._is_running = self._is_auto = False
         problems = []
         for cell in cells:
@@ -92,12 +92,12 @@ class Translation:
         refuse(problems)
         if self._start is None:
             raise UsageError("The notebook starts no workers. Add a cell with `%hvd start`.")
-        self.start: Step = self._start
+        self.start: ScriptStep = self._start
 
-    def _add_cell(self, cell: Cell) -> None:
+    def _add_cell(self, cell: NotebookCell) -> None:
         if not cell.is_code:
             lines = (f"# {line}".rstrip() for line in cell.source.splitlines())
-            self.steps.append(Step(cell.number, code="\n".join(lines).replace("\0", "")))
+            self.steps.append(ScriptStep(cell.number, code="\n".join(lines).replace("\0", "")))
             return
         if cell.may_fail:
             raise UsageError(
@@ -109,7 +109,7 @@ class Translation:
         for step in _split(cell.number, source):
             self._add(step)
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: ScriptStep) -> None:
         command = step.command
         if command == "plain":
             self.steps.append(step)
@@ -137,7 +137,7 @@ class Translation:
             self._check_use(step, arguments)
             self.steps.append(step)
 
-    def _add_start(self, step: Step, arguments: argparse.Namespace) -> None:
+    def _add_start(self, step: ScriptStep, arguments: argparse.Namespace) -> None:
         if arguments.dry_run:
             self._is_running = self._is_running and bool(self._start)
         elif self._start is None:
@@ -151,7 +151,7 @@ class Translation:
                 f"Split the notebook, {_OR_RUN}."
             )
 
-    def _check_use(self, step: Step, arguments: argparse.Namespace) -> None:
+    def _check_use(self, step: ScriptStep, arguments: argparse.Namespace) -> None:
         if step.command in ("pull", "gather"):
             parsers.pulled_names(arguments.names)
             return
@@ -170,7 +170,7 @@ class Translation:
             self.notes.append(f"cell {step.cell}: --background cells run in the foreground.")
 
 
-def _split(cell: int, source: str) -> Iterator[Step]:
+def _split(cell: int, source: str) -> Iterator[ScriptStep]:
     """Cuts a cell at its `%hvd` lines, and drops the magics that a job does not need."""
     python, tree = _as_python(source)
     lines, done = python.split("\n"), 0
@@ -180,7 +180,9 @@ def _split(cell: int, source: str) -> Iterator[Step]:
                 parts = list(_split(cell, body))
                 if any(part.magic for part in parts):
                     raise UsageError("%hvd does not work inside %%hvd. Give it a cell of its own.")
-                yield Step(cell, f"%%hvd {flags}".strip(), "\n".join(part.code for part in parts))
+                yield ScriptStep(
+                    cell, f"%%hvd {flags}".strip(), "\n".join(part.code for part in parts)
+                )
                 return
             case ["run_cell_magic", "time", _, body]:
                 yield from _split(cell, body)
@@ -191,7 +193,7 @@ def _split(cell: int, source: str) -> Iterator[Step]:
                 yield from _plain(cell, lines[done : statement.lineno - 1])
                 done = statement.end_lineno or statement.lineno
                 if name == "hvd":
-                    yield Step(cell, f"%hvd {rest}".strip())
+                    yield ScriptStep(cell, f"%hvd {rest}".strip())
             case _:
                 _refuse_ipython(statement)
     yield from _plain(cell, lines[done:])
@@ -209,9 +211,9 @@ def _as_python(source: str) -> tuple[str, ast.Module]:
         raise UsageError(f"It is not valid in a script: {reason}{place}. Rewrite it.") from None
 
 
-def _plain(cell: int, lines: list[str]) -> Iterator[Step]:
+def _plain(cell: int, lines: list[str]) -> Iterator[ScriptStep]:
     if code := "\n".join(lines).rstrip().lstrip("\n"):
-        yield Step(cell, code=code)
+        yield ScriptStep(cell, code=code)
 
 
 def _magic_call(node: ast.AST) -> list[str] | None:

@@ -78,13 +78,15 @@ def _tune(
     if part is None:
         raise UsageError("--tune is for training or inference. Leave out --only allreduce.")
 
-    def measure(more: tuning.Options) -> tuning.Outcome:
+    def measure(more: tuning.Options) -> tuning.TuningResult:
         suite.say(f"trying {_flags(more) or 'the options as given'}")
         with suite.started(temporary | more) as cluster:
             cluster.push(workload=workload)
             source = f"from hvdnb.tools.bench.on_workers import Bench\nBench(workload).{part}()"
             speed = cluster.run(source)[0]
-            return tuning.Outcome(speed.images_per_second, cluster._placements, cluster._topology)
+            return tuning.TuningResult(
+                speed.images_per_second, cluster._placements, cluster._topology
+            )
 
     trials, best = tuning.search(ClusterSpec.from_options(options), measure, part == "training")
     line = write_line(options | best)
@@ -102,7 +104,7 @@ def _flags(options: tuning.Options) -> str:
     return write_line(options).removeprefix(write_line({})).strip()
 
 
-def _row(trial: tuning.Trial) -> dict[str, Any]:
+def _row(trial: tuning.TuningTrial) -> dict[str, Any]:
     outcome = trial.outcome
     return {
         "options": _flags(trial.options),

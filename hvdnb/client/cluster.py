@@ -33,7 +33,7 @@ class Cluster:
         self._make_view: Callable[[], TextView] = TextView
         self._notebook_names: Container[str] = ()
         # What is left to do when the running job ends; its value is what `wait` returns.
-        self._sequel: Callable[[Job], Any] | None = None
+        self._after_job: Callable[[Job], Any] | None = None
 
     @classmethod
     def attach(cls, name: str) -> Self:
@@ -123,18 +123,18 @@ class Cluster:
             else:
                 chosen = self._ranks(ranks)
                 runner.submit("cell", chosen, source=code, name="Code", keep_value=True)
-            self._sequel = lambda job: [v for each in runner.results(job) for v in each.values()]
+            self._after_job = lambda job: [v for each in runner.results(job) for v in each.values()]
             return None if background else self.wait()
 
     def wait(self) -> Any:
         """Shows the output of the background job until it ends, and returns its results."""
         runner = self._started()
-        sequel, self._sequel = self._sequel, None
+        after_job, self._after_job = self._after_job, None
         if runner.job is None:
             return None
         try:
             job = self._follow()
-            return sequel(job) if sequel else None
+            return after_job(job) if after_job else None
         finally:
             runner.end_turn()
 
@@ -254,7 +254,7 @@ class Cluster:
             job = runner.submit("cell", chosen, None, show, keep_value=False, **arguments)
             job.checks_drift, job.timeline = cell.checks_drift, cell.timeline
             if outputs:
-                self._sequel = lambda _: cell.deliver(self._pull(outputs, chosen[0])[0])
+                self._after_job = lambda _: cell.deliver(self._pull(outputs, chosen[0])[0])
             try:
                 self._make_view().show_background(job) if cell.background else self.wait()
                 return job

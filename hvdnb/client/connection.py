@@ -22,7 +22,7 @@ class Connection:
         self, record: Record, show_stage: Callable[[str], None], patience: float = _ATTACH_SECONDS
     ) -> None:
         self.record = record
-        # The keeper has deadlines for the hosts, and a queue takes as long as it takes.
+        # The coordinator has deadlines for the hosts, and a queue takes as long as it takes.
         while not (state := record.state()).placements:
             self.check_alive()
             show_stage(state.stage)

@@ -22,6 +22,7 @@ from hvdnb.system.processes import ProcessId
 
 FORMAT = 1
 _RECORD_FILE = "cluster.json"
+_COORDINATOR_KEY = "keeper"  # As format 1 names it.
 _KEEP_LOGS_SECONDS = 7 * 86400
 _KEEP_LOGS_OF = 20
 # A busy Slurm can take most of this to cancel a job.
@@ -34,13 +35,14 @@ class Record:
     name: str
     host: str
     started: float
-    keeper: ProcessId
+    coordinator: ProcessId
     spec: ClusterSpec
 
     def save(self) -> None:
         # Values given with --env may be secrets; the file is as private as the keys beside it.
         fields = {"format": FORMAT, **asdict(self)}
         del fields["folder"]
+        fields[_COORDINATOR_KEY] = fields.pop("coordinator")
         write_privately(self.folder / _RECORD_FILE, json.dumps(fields))
 
     def state(self) -> State:
@@ -52,13 +54,13 @@ class Record:
         return self.host == socket.gethostname()
 
     def why_ended(self) -> str | None:
-        is_lost = self.is_here and not self.keeper.is_alive()
+        is_lost = self.is_here and not self.coordinator.is_alive()
         with suppress(FileNotFoundError):
             return (self.folder / END_FILE).read_text()
-        return "The workers' keeper process has ended." if is_lost else None
+        return "The workers' coordinator process has ended." if is_lost else None
 
     def ended_at(self) -> float:
-        """For a cluster that has ended. A killed keeper leaves no note, so its start stands in."""
+        """For a cluster that has ended. After a killed coordinator, this is its start."""
         with suppress(OSError):
             return (self.folder / END_FILE).stat().st_mtime
         return self.started
@@ -72,14 +74,14 @@ class Record:
         """Returns when all of the cluster's processes are gone."""
         if not self.is_here:
             raise UsageError(f"{self.name} runs on {self.host}. Stop it there.")
-        self.keeper.signal(signal.SIGTERM)
+        self.coordinator.signal(signal.SIGTERM)
         self.await_end()
 
     def await_end(self) -> None:
         kill_at = time.monotonic() + _STOP_SECONDS
-        while self.keeper.is_alive():
+        while self.coordinator.is_alive():
             if time.monotonic() > kill_at:
-                self.keeper.signal(signal.SIGKILL)  # Its descendants die with it.
+                self.coordinator.signal(signal.SIGKILL)  # Its descendants die with it.
             time.sleep(0.02)
 
 
@@ -97,7 +99,7 @@ def _load(folder: Path) -> Record | None:
             name=fields["name"],
             host=fields["host"],
             started=float(fields["started"]),
-            keeper=ProcessId(*fields["keeper"]),
+            coordinator=ProcessId(*fields[_COORDINATOR_KEY]),
             spec=ClusterSpec.from_options(fields["spec"]),
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -157,7 +159,9 @@ def claim(folder: Path, name: str | None) -> Iterator[str]:
 
 
 def _prune() -> None:
-    ended = [record for record in all_records() if record.is_here and not record.keeper.is_alive()]
+    ended = [
+        record for record in all_records() if record.is_here and not record.coordinator.is_alive()
+    ]
     for age, record in enumerate(reversed(ended)):
         if age >= _KEEP_LOGS_OF or record.started < time.time() - _KEEP_LOGS_SECONDS:
             shutil.rmtree(record.folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""From options to a connection: the checks, Horovod's setup, and the keeper's start."""
+"""From options to a connection: the checks, Horovod's setup, and the coordinator's start."""
 
 import json
 import os
@@ -87,10 +87,10 @@ def describe_start(spec: ClusterSpec) -> str:
 def launch(spec: ClusterSpec, view: TextView) -> Connection:
     record, folder = None, registry.new_folder()
     try:
-        # Until it is on record, nobody could find the keeper to stop it.
+        # Until it is on record, nobody could find the coordinator to stop it.
         with registry.claim(folder, spec.name) as name, on_interrupt(None):
-            keeper = _start_keeper(spec, folder)
-            record = Record(folder, name, socket.gethostname(), time.time(), keeper, spec)
+            coordinator = _start_coordinator(spec, folder)
+            record = Record(folder, name, socket.gethostname(), time.time(), coordinator, spec)
             record.save()
         owner.note_start(record, connected=False)
         connection = connect(record, view, _START_SECONDS)
@@ -114,7 +114,7 @@ def connect(record: Record, view: TextView, *patience: float) -> Connection:
         view.end_setup()
 
 
-def _start_keeper(spec: ClusterSpec, folder: Path) -> ProcessId:
+def _start_coordinator(spec: ClusterSpec, folder: Path) -> ProcessId:
     orders = {"owner": None if spec.keep else ProcessId.of(os.getpid()), "spec": asdict(spec)}
     started = subprocess.run(
         python_command("hvdnb.coordinator.coordinator", folder),

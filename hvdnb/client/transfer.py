@@ -27,7 +27,7 @@ def _results(connection: Connection, requests: Iterable[Future[Reply]]) -> Itera
 def upload(connection: Connection, rank: int, parts: Sequence[memoryview]) -> None:
     sizes = [part.nbytes for part in parts]
 
-    def requests(way: shared_memory.Shortcut | None) -> Iterator[Future[Reply]]:
+    def requests(way: shared_memory.SharedMemory | None) -> Iterator[Future[Reply]]:
         for number, (offset, piece) in enumerate(_pieces(parts)):
             content: dict[str, Any] = {"buffers": [piece]}
             if way:
@@ -37,7 +37,7 @@ def upload(connection: Connection, rank: int, parts: Sequence[memoryview]) -> No
             first = None if offset else sizes
             yield from connection.send([rank], "upload", offset=offset, sizes=first, **content)
 
-    def reaches(way: shared_memory.Shortcut) -> bool:
+    def reaches(way: shared_memory.SharedMemory) -> bool:
         return connection.result(connection.send([rank], "reaches", way=way)[0])[0]["answer"]
 
     try:

@@ -40,7 +40,7 @@ if __name__ == "__main__":
             "--usethreads",
             "--IPController.broadcast_scheduler_depth=0",
             # An engine registers at its first heartbeat, by default up to 3 s later. Deaths are
-            # reported by the keeper, so missed beats need never end an engine.
+            # reported by the coordinator, so missed beats need never end an engine.
             "--HeartMonitor.period=250",
             "--HeartMonitor.max_heartmonitor_misses=1000000000",
             "--IPController.registration_timeout=3600",

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import network
-from hvdnb.coordinator.agents import Crew
+from hvdnb.coordinator.agents import Agents
 from hvdnb.coordinator.compatibility import check_hosts
 from hvdnb.coordinator.plan import controller_command, plan_launch
 from hvdnb.coordinator.state import END_FILE, ENGINE_FILE, TICKET_FILE, State
@@ -38,13 +38,13 @@ class _Stopped(ClusterError):
     """The cluster ends on request, so no other cause need be looked for."""
 
 
-class Keeper:
+class Coordinator:
     def __init__(self, folder: Path, spec: ClusterSpec, owner: ProcessId | None) -> None:
         self._folder = folder
         self._spec = spec
         self._owner = owner
         self._launcher = choose_launcher(spec, folder)
-        self._crew = Crew(spec, folder, self._launcher)
+        self._agents = Agents(spec, folder, self._launcher)
         self._state = State()
         self._controller: subprocess.Popen | None = None
         self._asked_to_stop = False
@@ -61,33 +61,33 @@ class Keeper:
             reason = str(error)
             looks_for_cause = self._launcher.is_remote and not isinstance(error, _Stopped)
         except Exception:
-            reason = f"The keeper of the workers failed:\n{traceback.format_exc()}"
+            reason = f"The coordinator of the workers failed:\n{traceback.format_exc()}"
         try:
-            self._crew.dismiss()
+            self._agents.stop()
             if looks_for_cause:  # A lost host or an ended job first shows as an error of MPI.
-                reason = self._launcher.verdict(self._crew.inquest() or reason)
+                reason = self._launcher.explain_end(self._agents.find_cause() or reason)
             with suppress(OSError):
                 write_privately(self._folder / END_FILE, reason)
-            self._crew.see_off()
+            self._agents.wait_for_exit()
         finally:
             self._launcher.stop()
             kill_descendants()
             shutil.rmtree(self._folder / KEY_FOLDER, ignore_errors=True)
 
     def _start(self) -> None:
-        launcher, crew, spec = self._launcher, self._crew, self._spec
-        write_privately(self._folder / TICKET_FILE, crew.ticket.encode())
-        launcher.start(crew.ticket)
+        launcher, agents, spec = self._launcher, self._agents, self._spec
+        write_privately(self._folder / TICKET_FILE, agents.ticket.encode())
+        launcher.start(agents.ticket)
         self._wait(lambda: bool(launcher.hosts))
-        self._wait_for_hosts(crew.absent, spec.connect_timeout, "did not answer")
-        self._wait_for_hosts(crew.unsurveyed, _SURVEY_SECONDS, "did not get ready")
-        hosts = {host: crew.inventories[host.name] for host in launcher.hosts}
+        self._wait_for_hosts(agents.absent, spec.connect_timeout, "did not answer")
+        self._wait_for_hosts(agents.unsurveyed, _SURVEY_SECONDS, "did not get ready")
+        hosts = {host: agents.inventories[host.name] for host in launcher.hosts}
         check_hosts(hosts)
         plan = plan_launch(spec, hosts, self._folder)
-        crew.assign(plan.placements)
+        agents.assign(plan.placements)
         for host, host_plan in zip(hosts, plan.hosts, strict=True):
-            crew.send(host.name, "prepare", **asdict(host_plan))
-        crew.send(
+            agents.send(host.name, "prepare", **asdict(host_plan))
+        agents.send(
             launcher.hosts[0].name, "mpiexec", command=plan.mpiexec, needs_relay=len(hosts) > 1
         )
         address = network.controller_address(list(hosts.values()))
@@ -97,15 +97,15 @@ class Keeper:
             stage="",
             topologies=topologies,
             placements=plan.placements,
-            notes=crew.notes,
+            notes=agents.notes,
             network=plan.network,
         )
         if launcher.is_remote:
             self._wait(lambda: bool(self._engine_settings()))
             for host, inventory in hosts.items():
-                way = inventory.keeper_address if address == "0.0.0.0" else address
+                way = inventory.coordinator_address if address == "0.0.0.0" else address
                 settings = self._engine_settings() | {"interface": f"tcp://{way}"}
-                crew.send(host.name, "file", name=ENGINE_FILE, text=json.dumps(settings))
+                agents.send(host.name, "file", name=ENGINE_FILE, text=json.dumps(settings))
 
     def _engine_settings(self) -> dict:
         with suppress(OSError, ValueError):
@@ -117,7 +117,7 @@ class Keeper:
         while names := missing():
             if time.monotonic() > began + seconds:
                 said = "".join(
-                    f"\n{words}" for words in map(self._launcher.complaint, names) if words
+                    f"\n{words}" for words in map(self._launcher.last_output, names) if words
                 )
                 raise _Stopped(
                     f"{', '.join(names)} {verb} within {seconds:g} s.{said}\n"
@@ -136,8 +136,8 @@ class Keeper:
             raise _Stopped("The workers were stopped.")
         if self._owner and not self._owner.is_alive():
             raise _Stopped("The kernel that started the workers has ended.")
-        self._crew.listen(seconds)
-        self._launcher.check(self._crew.absent())
+        self._agents.listen(seconds)
+        self._launcher.check(self._agents.absent())
         self._publish(**self._launcher.news)
         if self._controller and self._controller.poll() is not None:
             raise ClusterError(f"The controller exited with status {self._controller.returncode}.")
@@ -152,15 +152,15 @@ class Keeper:
 def main() -> None:
     folder = Path(sys.argv[1])
     orders = json.load(sys.stdin)
-    if keeper := os.fork():
-        # Leaving the kernel's tree spares the keeper when that tree is killed as a whole.
-        print(json.dumps(ProcessId.of(keeper)))
+    if coordinator := os.fork():
+        # Leaving the kernel's tree spares the coordinator when that tree is killed as a whole.
+        print(json.dumps(ProcessId.of(coordinator)))
         return
     with open(folder / "launch.log", "ab", buffering=0) as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     owner = ProcessId(*orders["owner"]) if orders["owner"] else None
-    Keeper(folder, ClusterSpec.from_options(orders["spec"]), owner).run()
+    Coordinator(folder, ClusterSpec.from_options(orders["spec"]), owner).run()
 
 
 if __name__ == "__main__":

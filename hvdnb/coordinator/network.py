@@ -37,7 +37,7 @@ def listening_addresses(interfaces: Mapping[str, str], wanted: str | None) -> li
 
 def controller_address(hosts: Sequence[Inventory]) -> str:
     """Where the controller listens for workers; 0.0.0.0 if they come by different ways."""
-    reached = {host.keeper_address for host in hosts} - {LOOPBACK}
+    reached = {host.coordinator_address for host in hosts} - {LOOPBACK}
     return "0.0.0.0" if len(reached) > 1 else next(iter(reached), LOOPBACK)
 
 
@@ -47,7 +47,7 @@ def choose_ports(hosts: Mapping[str, Inventory], wanted: str | None) -> list[Por
     if wanted:
         return [_wanted_port(name, own, wanted) for name, own in zip(hosts, ports, strict=True)]
     # These addresses have carried traffic to the notebook's host.
-    proven = {a for host in hosts.values() for a in (host.own_address, host.keeper_address)}
+    proven = {a for host in hosts.values() for a in (host.own_address, host.coordinator_address)}
     candidates = []
     for network in dict.fromkeys(port.address.network for port in ports[0]):
         members = [next((p for p in own if p.address.network == network), None) for own in ports]

@@ -14,7 +14,7 @@ from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import network
 from hvdnb.placement.layout import Placement, place
-from hvdnb.protocol.worker_config import WorkerOrders
+from hvdnb.protocol.worker_config import WorkerConfig
 from hvdnb.system.processes import python_command
 from hvdnb.toolchain.mpi import mpiexec
 
@@ -30,7 +30,7 @@ HASH_SEED = "PYTHONHASHSEED"
 
 @dataclass(frozen=True)
 class HostPlan:
-    orders: WorkerOrders
+    config: WorkerConfig
     # Environment variables that yield to the user's own, and those that don't.
     defaults: dict[str, str]
     settings: dict[str, str]
@@ -69,7 +69,7 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
         hosts.items(), addresses, transports, strict=True
     ):
         own = {placement.rank: placement for placement in placements if placement.host == host.name}
-        orders = WorkerOrders(
+        config = WorkerConfig(
             spec=replace(spec, no_bind=spec.no_bind or inventory.topology.is_shared),
             size=len(placements),
             placements=own,
@@ -81,14 +81,14 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
             container_variables=_container_variables(spec, inventory),
             job_variables={},
         )
-        settings = inventory.software.mpi.environment | _settings(orders)
+        settings = inventory.software.mpi.environment | _settings(config)
         defaults = TUNED | transport
         if spec.uses_kubernetes and HASH_SEED not in os.environ:
             defaults[HASH_SEED] = hash_seed(spec)  # The pods are alike, and may have their own.
         elif HASH_SEED not in spec.environment:
             settings[HASH_SEED] = hash_seed(spec)
         peers = sorted(every_address - _addresses(inventory))
-        plans.append(HostPlan(orders, defaults, settings, peers))
+        plans.append(HostPlan(config, defaults, settings, peers))
     worker = python_command("hvdnb.worker", folder, python=first.software.python)
     return LaunchPlan(placements, plans, [*command, *spec.mpi_args, *worker], networks)
 
@@ -109,12 +109,12 @@ def _addresses(inventory: Inventory) -> set[str]:
     return {address.partition("/")[0] for address in inventory.interfaces}
 
 
-def _settings(orders: WorkerOrders) -> dict[str, str]:
-    spec, settings = orders.spec, {}
+def _settings(config: WorkerConfig) -> dict[str, str]:
+    spec, settings = config.spec, {}
     # One device per rank would break the tutorials' `gpus[hvd.local_rank()]`.
-    gpus = [placement.gpu for placement in orders.placements.values() if placement.gpu]
+    gpus = [placement.gpu for placement in config.placements.values() if placement.gpu]
     if gpus or spec.gpus is not None:
-        settings[orders.gpu_mask] = ",".join(gpus)
+        settings[config.gpu_mask] = ",".join(gpus)
     if spec.fusion_threshold is not None:
         settings["HOROVOD_FUSION_THRESHOLD"] = str(spec.fusion_threshold)
     if spec.legacy_keras:

@@ -66,13 +66,13 @@ def dry_run(spec: ClusterSpec, folder: Path) -> tuple[list[Placement], str]:
     lines.append(
         f"{shlex.join(controller_command(folder, 'ADDRESS' if launcher.is_remote else LOOPBACK))} &"
     )
-    if container := first.orders.container:
+    if container := first.config.container:
         boot = python_command("hvdnb.worker.boot", next(iter(hosts.values())).folder, "RANK")
         lines += [
             "# Each rank, once pinned, goes on as:",
             f"#   {shlex.join(container + boot[1:])}",
         ]
-    address = first.orders.address if len(hosts) > 1 else None
+    address = first.config.address if len(hosts) > 1 else None
     lines.append(shlex.join("ADDRESS" if word == address else word for word in plan.mpiexec))
     return plan.placements, "\n".join(lines)
 
@@ -94,7 +94,7 @@ def _assumed_inventories(
             folder=str(folder),
             topology=topology,
             interfaces={f"{_NETWORK.ip + number}/8": spec.interface or _INTERFACE},
-            keeper_address=str(_NETWORK.ip),
+            coordinator_address=str(_NETWORK.ip),
             own_address=str(_NETWORK.ip + number),
             has_fabric=has_fabric(),
             software=software,

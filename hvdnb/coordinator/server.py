@@ -1,4 +1,4 @@
-"""The keeper's end of the lines to the agents, and to notebooks that have a question for one."""
+"""The coordinator's socket, for the agents and for notebooks that have a question for one."""
 
 import json
 import socket
@@ -11,7 +11,7 @@ import zmq
 from hvdnb.agent.ticket import LOOPBACK, Message, Ticket, expect_heartbeats
 
 
-class Hub:
+class Server:
     def __init__(self, addresses: Sequence[str]) -> None:
         self.socket = zmq.Socket(zmq.Context.instance(), zmq.ROUTER)
         key, self.socket.curve_secretkey = zmq.curve_keypair()

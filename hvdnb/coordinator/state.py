@@ -1,4 +1,4 @@
-"""What the keeper tells notebooks, through files in the cluster's folder."""
+"""What the coordinator tells notebooks, through files in the cluster's folder."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""What the keeper needs of a launcher."""
+"""What the coordinator needs of a launcher."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -47,7 +47,7 @@ class Launcher(ABC):
     def hurry(self) -> None:  # noqa: B027
         """An agent has called, so the scheduler has news."""
 
-    def complaint(self, host: str) -> str:
+    def last_output(self, host: str) -> str:
         """The last words of the program that was to reach the host."""
         return ""
 
@@ -55,12 +55,12 @@ class Launcher(ABC):
         """What the workers may count on, of all that a host shows."""
         return topology
 
-    def verdict(self, reason: str) -> str:
-        """Why the scheduler ended the job, if it did. Otherwise the keeper's `reason`."""
+    def explain_end(self, reason: str) -> str:
+        """Why the scheduler ended the job, if it did. Otherwise the coordinator's `reason`."""
         return reason
 
     def stop(self) -> None:  # noqa: B027
-        """Gives back what outlives the keeper's children."""
+        """Gives back what outlives the coordinator's children."""
 
     def _agent_command(self) -> list[str]:
         python = None if self._spec.container else self._spec.python

@@ -40,14 +40,14 @@ def _is_this_host(host: Host) -> bool:
     return host.address in ("localhost", "127.0.0.1", name, name.partition(".")[0])
 
 
-class DirectLauncher(Launcher):
+class SshLauncher(Launcher):
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
         self.hosts = hosts_needed(spec.hosts or [Host(socket.gethostname())], spec)
         self.is_remote = len(self.hosts) > 1 or not _is_this_host(self.hosts[0])
         self._children: dict[str, Child] = {}
         self._retry_at: dict[str, float] = {}
-        self._complaints: dict[str, str] = {}
+        self._last_outputs: dict[str, str] = {}
 
     def describe(self) -> str:
         return "\n".join(f"{shlex.join(self._command(host))} &" for host in self.hosts)
@@ -77,7 +77,7 @@ class DirectLauncher(Launcher):
                 os.write(1, child.read().encode(errors="replace"))
             if status is None:
                 continue
-            self._complaints[host.name] = child.words
+            self._last_outputs[host.name] = child.words
             if host.name not in absent:
                 continue
             if status != _SSH_FAILED or _REFUSED_FOR_GOOD.search(child.words):
@@ -91,8 +91,8 @@ class DirectLauncher(Launcher):
     def environment(self) -> dict[str, str]:
         return {k: v for k, v in os.environ.items() if not _TIED_TO_THIS_HOST.fullmatch(k)}
 
-    def complaint(self, host: str) -> str:
-        return self._complaints.get(host, "")
+    def last_output(self, host: str) -> str:
+        return self._last_outputs.get(host, "")
 
     def _command(self, host: Host) -> list[str]:
         if _is_this_host(host):

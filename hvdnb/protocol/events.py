@@ -8,7 +8,7 @@ from typing import Any
 REQUEST = "hvdnb_request"
 REPLY = "hvdnb_reply"
 EVENT = "hvdnb_event"
-# Starts a line on the launcher's output with which a worker tells the keeper why it ends.
+# Starts a line on the launcher's output with which a worker tells the coordinator why it ends.
 LAST_WORDS = "hvdnb-ends: "
 # In a host's folder: the last words for a worker whose death was not caused by another's.
 FIRST_CAUSE_FILE = "killed.txt"

@@ -16,7 +16,7 @@ SLOTS = 4
 _TOKEN_AT = SLOTS * CHUNK
 
 
-class Shortcut(NamedTuple):
+class SharedMemory(NamedTuple):
     process: int
     descriptor: int
     # On another host or in a container, the same numbers mean something else.
@@ -46,15 +46,15 @@ class Shortcut(NamedTuple):
 
 
 @contextmanager
-def opened() -> Iterator[Shortcut | None]:
+def opened() -> Iterator[SharedMemory | None]:
     """None if there is no room for one."""
     with ExitStack() as cleanup:
-        shortcut: Shortcut | None
+        shared: SharedMemory | None
         try:
             descriptor = cleanup.enter_context(tempfile.TemporaryFile(dir="/dev/shm")).fileno()
             os.posix_fallocate(descriptor, 0, _TOKEN_AT)
-            shortcut = Shortcut(os.getpid(), descriptor, os.urandom(16).hex())
-            os.pwrite(descriptor, shortcut.token.encode(), _TOKEN_AT)
+            shared = SharedMemory(os.getpid(), descriptor, os.urandom(16).hex())
+            os.pwrite(descriptor, shared.token.encode(), _TOKEN_AT)
         except OSError:
-            shortcut = None
-        yield shortcut
+            shared = None
+        yield shared

@@ -7,13 +7,13 @@ from pathlib import Path
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
 
-ORDERS_FILE = "workers.json"
+CONFIG_FILE = "workers.json"
 # Names the host's folder where that is not the cluster's own, on the notebook's host.
 FOLDER_VARIABLE = "HVDNB_HOST_FOLDER"
 
 
 @dataclass(frozen=True)
-class WorkerOrders:
+class WorkerConfig:
     spec: ClusterSpec
     size: int
     # Of this host's ranks.
@@ -30,8 +30,8 @@ class WorkerOrders:
     job_variables: dict[str, str]
 
     @classmethod
-    def read(cls, folder: Path) -> "WorkerOrders":
-        fields = json.loads((folder / ORDERS_FILE).read_text())
+    def read(cls, folder: Path) -> "WorkerConfig":
+        fields = json.loads((folder / CONFIG_FILE).read_text())
         fields["spec"] = ClusterSpec.from_options(fields["spec"])
         fields["placements"] = {p["rank"]: Placement(**p) for p in fields["placements"].values()}
         return cls(**fields)

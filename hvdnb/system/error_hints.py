@@ -5,7 +5,7 @@ import re
 _REBUILD = "Run `hvdnb setup --force` to compile it anew"
 
 # The first match wins, so causes come before the errors that wrap them.
-_SYMPTOMS = {
+_HINTS = {
     r"version [`'\"]?((?:GLIBCXX|CXXABI)_[\d.]+)['\"]? not found": (
         "The libstdc++ that was loaded is older than the compiler's, and lacks {0}. Load that "
         "compiler's module (--module gcc), put the folder of its libstdc++.so.6 on "
@@ -73,7 +73,7 @@ def explain(text: str) -> str | None:
     """The cause and remedy of an import error or crash, if `text` shows a known one."""
     # Some patterns take quadratic time within a word, and logs can hold very long ones.
     text = re.sub(r"\S{400,}", lambda word: word[0][-400:], text)
-    for pattern, remedy in _SYMPTOMS.items():
+    for pattern, remedy in _HINTS.items():
         if match := re.search(pattern, text):
             return remedy.format(*match.groups())
     return None

@@ -24,7 +24,7 @@ exec "$@" 3<&-
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     succeeded: bool
     last_lines: list[str]
 
@@ -56,7 +56,7 @@ class Log:
         *,
         on_line: Callable[[str], None] | None = None,
         timeout: float | None = None,
-    ) -> Outcome:
+    ) -> CommandResult:
         self.write(f"$ {shlex.join(command)}")
         last_lines: deque[str] = deque(maxlen=500)
         with subprocess.Popen(
@@ -89,7 +89,7 @@ class Log:
                 timer.cancel()
                 _end_group(process)
         self.write(f"exit status {process.returncode}")
-        return Outcome(process.returncode == 0, list(last_lines))
+        return CommandResult(process.returncode == 0, list(last_lines))
 
 
 def _end_group(process: subprocess.Popen[str]) -> None:

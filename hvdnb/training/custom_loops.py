@@ -13,7 +13,7 @@ from hvdnb.worker.context import worker
 Item = TypeVar("Item")
 
 
-class Loop(Generic[Item]):
+class ProgressLoop(Generic[Item]):
     def __init__(
         self, iterable: Iterable[Item], reporter: Reporter, batch_size: int | None
     ) -> None:
@@ -57,7 +57,7 @@ def progress(
     total: int | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
-) -> Loop[Item]:
+) -> ProgressLoop[Item]:
     """Wraps a loop's iterable. Each pass over it, or over the next from this line, is an epoch."""
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise UsageError(f"hvdnb.progress takes an iterable, such as range({iterable!r}).")
@@ -70,7 +70,7 @@ def progress(
     if place not in loops:
         loops[place] = Reporter(str(title), 1, total, epochs or 0)
     loops[place].steps = total or loops[place].steps
-    return Loop(iterable, loops[place], batch_size)
+    return ProgressLoop(iterable, loops[place], batch_size)
 
 
 def _rows(item: Any) -> int:

@@ -25,7 +25,7 @@ from hvdnb.training.keras.callbacks import (
     process_set_of,
     settable_rate,
 )
-from hvdnb.training.loop import Loop, Plan
+from hvdnb.training.loop import FitLoop, FitPlan
 from hvdnb.training.validation import Validation
 from hvdnb.worker.context import note, worker
 
@@ -179,7 +179,7 @@ def _fit(
     if warmup_epochs:
         state.full_rate = state.full_rate or exchange.broadcast(settable_rate(model))
         callbacks.insert(0, LearningRateWarmupCallback(state.full_rate, warmup_epochs))
-    plan = Plan(
+    plan = FitPlan(
         feed=feed,
         epochs=epochs,
         steps=None if None in lengths else max(lengths),
@@ -192,7 +192,7 @@ def _fit(
         shards_optimizer=shards and worker().size > 1,
     )
     try:
-        return Loop(model, plan, state, callbacks, checkpoints).run(resumes=saved is not None)
+        return FitLoop(model, plan, state, callbacks, checkpoints).run(resumes=saved is not None)
     except BaseException:
         if state.full_rate and state.epoch < warmup_epochs:
             model.optimizer.learning_rate.assign(state.full_rate)  # Else the next fit aims lower.

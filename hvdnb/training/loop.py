@@ -34,7 +34,7 @@ from hvdnb.worker.context import note, worker
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitPlan:
     """What one fit is to do."""
 
     feed: Feed
@@ -50,13 +50,13 @@ class Plan:
     shards_optimizer: bool
 
 
-class Loop:
+class FitLoop:
     """Runs a plan on this rank, in step with the others."""
 
     def __init__(
         self,
         model: Any,
-        plan: Plan,
+        plan: FitPlan,
         state: FitState,
         callbacks: list[Any],
         checkpoints: Checkpoints | None,

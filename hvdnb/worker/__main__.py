@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from hvdnb.protocol.events import last_words
-from hvdnb.protocol.worker_config import FOLDER_VARIABLE, WorkerOrders
+from hvdnb.protocol.worker_config import FOLDER_VARIABLE, WorkerConfig
 from hvdnb.system.processes import python_command
 from hvdnb.worker.pinning import pin
 from hvdnb.worker.sentinel import fork_watched_worker
@@ -18,27 +18,27 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 
 def main() -> None:
     folder = Path(os.environ.pop(FOLDER_VARIABLE, sys.argv[1]))
-    orders = WorkerOrders.read(folder)
+    config = WorkerConfig.read(folder)
     # MPI cannot be asked yet, as it starts threads. The answer is checked against MPI later.
     rank = next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
-    if rank not in orders.placements:
-        reason = f"{orders.mpiexec} put rank {rank} on {socket.gethostname()}, against the plan."
+    if rank not in config.placements:
+        reason = f"{config.mpiexec} put rank {rank} on {socket.gethostname()}, against the plan."
         os.write(1, last_words(f"{reason} Take any mapping options out of --mpi-args."))
         sys.exit(1)
-    placement = orders.placements[rank]
-    pin(placement, orders.spec)
+    placement = config.placements[rank]
+    pin(placement, config.spec)
     if (placement.gpu or "").startswith("MIG-"):  # A process can see only one instance.
-        os.environ[orders.gpu_mask] = placement.gpu or ""
+        os.environ[config.gpu_mask] = placement.gpu or ""
     # tf.distribute's server would run anyone's operations. Other servers are the user's business.
-    if orders.spec.strategy != "tf" and os.environ.pop("HVDNB_GUARD", None) is not None:
+    if config.spec.strategy != "tf" and os.environ.pop("HVDNB_GUARD", None) is not None:
         os.environ["LD_PRELOAD"] = os.environ["LD_PRELOAD"].partition(":")[2]
     fork_watched_worker(rank, placement.host, folder)
-    if orders.container:
+    if config.container:
         arguments = python_command("hvdnb.worker.boot", folder, rank)[1:]
-        environment = os.environ | orders.container_variables
+        environment = os.environ | config.container_variables
         if environment["MPI4PY_LIBMPI"] != os.environ.get("MPI4PY_LIBMPI"):
             environment = {k: v for k, v in environment.items() if k not in _HOSTS_MPI_FOLDERS}
-        os.execvpe(orders.container[0], [*orders.container, *arguments], environment)
+        os.execvpe(config.container[0], [*config.container, *arguments], environment)
 
     from hvdnb.worker.boot import boot
 

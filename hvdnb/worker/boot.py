@@ -11,7 +11,7 @@ from typing import Any
 from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.protocol.events import last_words
 from hvdnb.protocol.rank_files import RankFiles
-from hvdnb.protocol.worker_config import WorkerOrders
+from hvdnb.protocol.worker_config import WorkerConfig
 from hvdnb.serialization import keras_version
 from hvdnb.system.versions import with_untested_remark
 from hvdnb.worker.assembly import assemble
@@ -20,7 +20,7 @@ from hvdnb.worker.output import OutputPump
 
 def boot(folder: Path, rank: int) -> None:
     del sys.argv[1:]  # A script's argparse, pasted into a cell, then takes its defaults.
-    orders = WorkerOrders.read(folder)
+    config = WorkerConfig.read(folder)
     launcher_output = os.dup(1)
     files = RankFiles(folder, rank)
     pump = OutputPump(files.log)
@@ -35,7 +35,7 @@ def boot(folder: Path, rank: int) -> None:
         os.write(launcher_output, last_words(reason))
 
     try:
-        _serve(folder, orders, rank, pump, say)
+        _serve(folder, config, rank, pump, say)
     except BaseException:
         import traceback
 
@@ -46,32 +46,32 @@ def boot(folder: Path, rank: int) -> None:
 
 
 def _serve(
-    folder: Path, orders: WorkerOrders, rank: int, pump: OutputPump, say: Callable[[str], None]
+    folder: Path, config: WorkerConfig, rank: int, pump: OutputPump, say: Callable[[str], None]
 ) -> None:
     files = RankFiles(folder, rank)
-    spec, placement, our_cycle_time = orders.spec, orders.placements[rank], orders.our_cycle_time
+    spec, placement, our_cycle_time = config.spec, config.placements[rank], config.our_cycle_time
     os.environ.update(spec.environment)  # An image's own settings may have replaced them.
     # Horovod can only be initialised again if MPI was initialised by someone else.
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
-    if (world.size, world.rank) != (orders.size, rank):
+    if (world.size, world.rank) != (config.size, rank):
         library = MPI.Get_library_version().splitlines()[0].split(",")[0]
         say(
-            f"{orders.size} workers were asked for, but rank {rank} finds itself rank "
-            f"{world.rank} of {world.size}. The launcher ({orders.mpiexec}) and the "
+            f"{config.size} workers were asked for, but rank {rank} finds itself rank "
+            f"{world.rank} of {world.size}. The launcher ({config.mpiexec}) and the "
             f"library ({library}) must be of the same MPI: choose one with --mpiexec."
             + " A container must also keep the environment: no --cleanenv."
             * bool(spec.container)
         )
         signal.pause()
-    os.environ.update(orders.job_variables)
+    os.environ.update(config.job_variables)
 
     def publish(event: Any) -> None:
         engine.publish(supervisor.job.id, event)
 
     worker, _, names, notes = assemble(
-        spec, placement, world, orders.address, our_cycle_time, publish, folder
+        spec, placement, world, config.address, our_cycle_time, publish, folder
     )
 
     from hvdnb.worker import allocator, service

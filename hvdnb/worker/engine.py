@@ -26,7 +26,7 @@ class Engine(IPEngine):
                 profile_option(folder),
                 "--IPEngine.wait_for_url_file=600",
                 "--timeout=600",
-                # The supervisor and the sentinel do the nanny's work, and the keeper ends
+                # The supervisor and the sentinel do the nanny's work, and the coordinator ends
                 # engines that have lost their controller.
                 "--IPEngine.enable_nanny=False",
                 "--IPEngine.max_heartbeat_misses=0",

@@ -15,7 +15,7 @@ from hvdnb.backends.horovod_tf import uncounted
 from hvdnb.errors import UsageError
 from hvdnb.protocol.events import Finished, Greeting
 from hvdnb.protocol.rank_files import RankFiles
-from hvdnb.protocol.shared_memory import Shortcut
+from hvdnb.protocol.shared_memory import SharedMemory
 from hvdnb.serialization import variables
 from hvdnb.worker import stacks
 from hvdnb.worker.context import Worker
@@ -92,7 +92,7 @@ class Service:
         return {}, []
 
     def reaches(self, way: list[Any]) -> Answer:
-        return {"answer": Shortcut(*way).take(0, memoryview(bytearray(1)))}, []
+        return {"answer": SharedMemory(*way).take(0, memoryview(bytearray(1)))}, []
 
     def upload(
         self,
@@ -111,7 +111,7 @@ class Service:
         room = self._inbox.data[offset:]
         if shared:
             way, slot, length = shared
-            if not Shortcut(*way).take(slot, room.data[:length]):
+            if not SharedMemory(*way).take(slot, room.data[:length]):
                 raise UsageError("The notebook's shared memory has gone. Send the data again.")
         else:
             room[: len(buffers[0])] = np.frombuffer(buffers[0], np.uint8)

@@ -1,6 +1,6 @@
 """Decides, from all ranks' reports, when a job is over, stuck or to be broken off.
 
-Every rank feeds its referee the same reports, clock included, so all reach the same ruling in
+Every rank feeds its detector the same states, clock included, so all reach the same decision in
 the same round. That is what lets them initialise and shut down Horovod together.
 """
 
@@ -30,7 +30,7 @@ class Phase(IntEnum):
     FAILED = 5
 
 
-class Report(NamedTuple):
+class RankState(NamedTuple):
     phase: int
     clock_ms: int = 0
     # Changes whenever one of the rank's collectives starts or ends.
@@ -47,7 +47,7 @@ class Report(NamedTuple):
 
 
 @dataclass
-class Ruling:
+class Decision:
     over: bool = False
     stalled: bool = False
     # Shut Horovod down, which makes every pending and later collective raise.
@@ -59,7 +59,7 @@ class Ruling:
     last_loop_step: int | None = None
 
 
-class Referee:
+class StallDetector:
     def __init__(self, step_seconds: float = STEP_SECONDS) -> None:
         self._step_seconds = step_seconds
         self.interrupted_at: float | None = None
@@ -69,30 +69,34 @@ class Referee:
         self._scene_since = 0.0
         self._computed_at = 0.0
 
-    def rule(self, reports: Sequence[Report]) -> Ruling:
+    def decide(self, reports: Sequence[RankState]) -> Decision:
         now = reports[0].clock_ms / 1000
         phases = {report.phase for report in reports}
         if self.interrupted_at is None and any(report.interrupts for report in reports):
             self.interrupted_at = now
         if phases <= {Phase.DONE, Phase.FAILED}:
-            return Ruling(over=True)
+            return Decision(over=True)
         if self._released_at is None:
-            ruling = self._while_running(reports, phases, now)
+            decision = self._while_running(reports, phases, now)
         else:
             # A tensor queued during the shutdown is stranded until another init and shutdown.
             stranded = bool(phases & {Phase.WAITING, Phase.MAYBE_WAITING})
-            ruling = Ruling(release=stranded and now >= self._released_at + _RELEASE_AGAIN_SECONDS)
-        if ruling.release:
+            decision = Decision(
+                release=stranded and now >= self._released_at + _RELEASE_AGAIN_SECONDS
+            )
+        if decision.release:
             self._released_at = now
         if now >= self._signal_at:
-            ruling.signal = True
+            decision.signal = True
             self._signal_at = now + _SIGNAL_AGAIN_SECONDS
-        return ruling
+        return decision
 
-    def _while_running(self, reports: Sequence[Report], phases: set[int], now: float) -> Ruling:
+    def _while_running(
+        self, reports: Sequence[RankState], phases: set[int], now: float
+    ) -> Decision:
         if Phase.FAILED in phases:
             self._signal_at = now + GRACE_SECONDS
-            return Ruling(release=True)
+            return Decision(release=True)
         if self.interrupted_at is not None:
             insists = any(report.interrupts > 1 for report in reports)
             training = any(report.training for report in reports)
@@ -100,11 +104,11 @@ class Referee:
                 # A rank that has heard of the interrupt goes no further until this is settled.
                 all_heard = all(report.interrupts for report in reports)
                 furthest = max(report.loop_steps for report in reports)
-                return Ruling(last_loop_step=furthest if all_heard else None)
+                return Decision(last_loop_step=furthest if all_heard else None)
             self._signal_at = now
-            return Ruling(release=True)
+            return Decision(release=True)
         if phases == {Phase.ADDING_PROCESS_SETS}:
-            return Ruling(add_process_sets=True)
+            return Decision(add_process_sets=True)
 
         scene = [(report.phase, report.progress) for report in reports]
         if scene != self._scene:
@@ -115,11 +119,11 @@ class Referee:
             waiting = phases - {Phase.RUNNING, Phase.DONE}
             slow = [rank for rank, report in enumerate(reports) if report.phase == Phase.RUNNING]
             noticed = waiting and now >= self._scene_since + _NOTICE_SECONDS
-            return Ruling(waited_for=tuple(slow) if noticed else ())
+            return Decision(waited_for=tuple(slow) if noticed else ())
         if now < self._stalled_at(phases):
-            return Ruling()
+            return Decision()
         self._signal_at = now + GRACE_SECONDS
-        return Ruling(stalled=True, release=True)
+        return Decision(stalled=True, release=True)
 
     def _stalled_at(self, phases: set[int]) -> float:
         if Phase.DONE in phases:

@@ -1,7 +1,7 @@
 """A thread in each worker that watches the job, also while that is blocked in native code.
 
 During a job the supervisors swap reports in rounds, on a communicator of their own, and carry
-out the referee's rulings. They need no notebook for it.
+out the stall detector's decisions. They need no notebook for it.
 """
 
 import os
@@ -22,7 +22,7 @@ from hvdnb.errors import UsageError
 from hvdnb.protocol.events import Event, Stalled, WaitingFor
 from hvdnb.worker import stacks
 from hvdnb.worker.agreement import Agreement, Released
-from hvdnb.worker.stall_detector import Phase, Referee, Report
+from hvdnb.worker.stall_detector import Phase, RankState, StallDetector
 from hvdnb.worker.timeline import Recording
 
 _ROUND_SECONDS = 0.1
@@ -136,7 +136,7 @@ class Supervisor:
     def _supervise(self, job: JobState) -> None:
         self._runtime.start()
         job.ready.set()
-        referee = Referee(SAVE_SECONDS) if is_batch_job() else Referee()
+        detector = StallDetector(SAVE_SECONDS) if is_batch_job() else StallDetector()
         began = time.monotonic()
         waited_for: tuple[int, ...] = ()
         while True:
@@ -145,29 +145,29 @@ class Supervisor:
                 job.changed.clear()
             request = job.set_request
             reports = self._swap(job, self._report(job, request, time.monotonic() - began))
-            ruling = referee.rule(reports)
-            if ruling.over:
+            decision = detector.decide(reports)
+            if decision.over:
                 break
-            if ruling.waited_for != waited_for and self._comm.rank == 0:
-                self._publish(WaitingFor(list(waited_for := ruling.waited_for)))
+            if decision.waited_for != waited_for and self._comm.rank == 0:
+                self._publish(WaitingFor(list(waited_for := decision.waited_for)))
             if job.last_loop_step is None:
-                job.last_loop_step = ruling.last_loop_step
-            if ruling.stalled:
+                job.last_loop_step = decision.last_loop_step
+            if decision.stalled:
                 waits = job.phase == Phase.RUNNING
                 self._publish(Stalled(stacks.waiting_place(job.activity) if waits else None))
                 self._swap(job, reports[0])  # No rank may be released before it has told its place.
-            if ruling.add_process_sets and request:
+            if decision.add_process_sets and request:
                 self._add_process_sets(job, request)
-            if ruling.release:
+            if decision.release:
                 job.released = True
                 if "collective" in self._uncounted and uncounted.in_collective("collective"):
                     uncounted.abort_strategy()
                 self._runtime.start()
                 self._runtime.stop()
-            if ruling.signal and job.phase == Phase.RUNNING:
+            if decision.signal and job.phase == Phase.RUNNING:
                 signal.pthread_kill(stacks.MAIN_THREAD, signal.SIGINT)
         self.agreement.settle(max(report.agreements for report in reports))
-        job.interrupted = referee.interrupted_at is not None
+        job.interrupted = detector.interrupted_at is not None
         job.is_split = any(report.is_split for report in reports)
         job.over.set()
         self._runtime.stop()
@@ -186,7 +186,7 @@ class Supervisor:
         job.set_request = None
         request.answer.put(refusal)
 
-    def _report(self, job: JobState, request: _SetRequest | None, elapsed: float) -> Report:
+    def _report(self, job: JobState, request: _SetRequest | None, elapsed: float) -> RankState:
         entered, left = self._runtime.queue_counts()
         progress = entered + left + self.agreement.count
         phase, computing = job.phase, False
@@ -204,7 +204,7 @@ class Supervisor:
         self._last_progress = progress
         if phase == Phase.MAYBE_WAITING:
             progress += stacks.main_thread_cpu_ns()  # It stands still while a call blocks.
-        return Report(
+        return RankState(
             phase=phase,
             clock_ms=int(elapsed * 1000),
             progress=progress,
@@ -224,7 +224,7 @@ class Supervisor:
         (then, before), self._last_cpu = self._last_cpu, (now, used)
         return used - before > 0.1 * (now - then)
 
-    def _swap(self, job: JobState, report: Report) -> list[Report]:
+    def _swap(self, job: JobState, report: RankState) -> list[RankState]:
         row = array("q", report)
         table = row * self._comm.size
         request = self._comm.Iallgather(row, table)
@@ -233,4 +233,4 @@ class Supervisor:
         while not request.Test():
             time.sleep(pause)
             pause = min(2 * pause, 0.01 if job.phase == Phase.RUNNING else 0.002)
-        return [Report(*table[i : i + len(row)]) for i in range(0, len(table), len(row))]
+        return [RankState(*table[i : i + len(row)]) for i in range(0, len(table), len(row))]

@@ -11,7 +11,7 @@ from hvdnb.errors import ClusterError
 from hvdnb.placement.layout import place
 from hvdnb.placement.topology import Topology, cores_of
 from hvdnb.tools.bench import suite
-from hvdnb.tools.bench.tuning import Outcome, search
+from hvdnb.tools.bench.tuning import TuningResult, search
 from hvdnb.tools.bench.workload import PARTS, Workload
 
 # Beside the tests whose cluster it shares.
@@ -112,7 +112,7 @@ def searched(speed, **given):
     def measure(more):
         spec = ClusterSpec.from_options(given | more)
         workers = place([(Host("a"), TWO_SOCKETS)], spec)
-        return Outcome(speed(spec, workers), workers, TWO_SOCKETS)
+        return TuningResult(speed(spec, workers), workers, TWO_SOCKETS)
 
     return search(ClusterSpec.from_options(given), measure, trains=True)
 

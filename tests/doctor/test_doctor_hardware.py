@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from hvdnb.tools.doctor.facts import Port
+from hvdnb.tools.doctor.facts import PortFacts
 from hvdnb.tools.doctor.gather import machine
 from hvdnb.tools.doctor.gather.storage import describe_storage
 from hvdnb.tools.doctor.judge.storage import judge_storage
@@ -42,9 +42,9 @@ def test_ports_are_read_from_sysfs(tmp_path):
     (tmp_path / "opap24s0/device").mkdir()
     (tmp_path / "opap24s0/device/driver").symlink_to("../drivers/hfi1")
     assert machine.fabric_ports(tmp_path) == [
-        Port("mlx5_0:1", "InfiniBand", "ACTIVE", "LinkUp", 2.5),
-        Port("mlx5_0:2", "Ethernet", "DOWN", "Disabled", 0),
-        Port("opap24s0:1", "Omni-Path", "INIT", "LinkUp", 100),
+        PortFacts("mlx5_0:1", "InfiniBand", "ACTIVE", "LinkUp", 2.5),
+        PortFacts("mlx5_0:2", "Ethernet", "DOWN", "Disabled", 0),
+        PortFacts("opap24s0:1", "Omni-Path", "INIT", "LinkUp", 100),
     ]
 
 

@@ -2,13 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from hvdnb.tools.doctor.facts import Failure, Host, Launcher, Limit, Link, Port, Software
+from hvdnb.tools.doctor.facts import (
+    Failure,
+    HostFacts,
+    LauncherFacts,
+    Limit,
+    LinkFacts,
+    PortFacts,
+    SoftwareFacts,
+)
 from hvdnb.tools.doctor.finding import merge
 from hvdnb.tools.doctor.gather.links import choose_peers
 from hvdnb.tools.doctor.judge.host import judge_host
 from hvdnb.tools.doctor.judge.links import judge_links
 from hvdnb.tools.doctor.judge.versions import judge_versions
-from hvdnb.tools.doctor.report import Report
+from hvdnb.tools.doctor.report import DoctorReport
 
 VERSIONS = {
     "Python": "3.11.9",
@@ -16,17 +24,21 @@ VERSIONS = {
     "TensorFlow": "2.22.0",
     "MPI": "Open MPI v5.0.11",
 }
-LAUNCHER = Launcher("/a/mpiexec", "openmpi", "5.0.11", "/a/libmpi.so.40.1", "/a/libmpi.so.40.1")
-UP = Port("mlx5_0:1", "InfiniBand", "ACTIVE", "LinkUp", 100)
-DOWN = Port("mlx5_0:2", "InfiniBand", "DOWN", "Polling", 10)
-UNMANAGED = Port("hfi1_0:1", "Omni-Path", "INIT", "LinkUp", 100)
+LAUNCHER = LauncherFacts(
+    "/a/mpiexec", "openmpi", "5.0.11", "/a/libmpi.so.40.1", "/a/libmpi.so.40.1"
+)
+UP = PortFacts("mlx5_0:1", "InfiniBand", "ACTIVE", "LinkUp", 100)
+DOWN = PortFacts("mlx5_0:2", "InfiniBand", "DOWN", "Polling", 10)
+UNMANAGED = PortFacts("hfi1_0:1", "Omni-Path", "INIT", "LinkUp", 100)
 
 
 def host(name="a", versions=(), **changes):
-    software = Software(VERSIONS | dict(versions), {}, [LAUNCHER.library], False, True, 0)
+    software = SoftwareFacts(VERSIONS | dict(versions), {}, [LAUNCHER.library], False, True, 0)
     software = replace(software, **{k: changes.pop(k) for k in vars(software) if k in changes})
     unlimited = Limit(None, None)
-    healthy = Host(name, software, LAUNCHER, True, 0, None, False, [], unlimited, unlimited, [])
+    healthy = HostFacts(
+        name, software, LAUNCHER, True, 0, None, False, [], unlimited, unlimited, []
+    )
     return replace(healthy, **changes)
 
 
@@ -129,7 +141,7 @@ def test_one_peer_is_timed_on_each_host():
     ],
 )
 def test_links_are_held_against_the_fabric_and_each_other(figures, ports, remedy):
-    links = [Link(rank, *pair) for rank, pair in enumerate(figures, start=1)]
+    links = [LinkFacts(rank, *pair) for rank, pair in enumerate(figures, start=1)]
     *_, finding = judge_links(links, "abcd", dict.fromkeys("abcd", ports))
     assert finding.hosts == ("a", "d")
     assert remedy in finding.remedy if remedy else finding.status == "ok"
@@ -138,7 +150,7 @@ def test_links_are_held_against_the_fabric_and_each_other(figures, ports, remedy
 def test_equal_findings_are_shown_once_and_others_name_their_hosts():
     hosts = [host(f"n{i}", open_files=Limit(1024 if i else 8192, None)) for i in range(7)]
     findings = merge(finding for each in hosts for finding in judge_host(each))
-    text = Report([each.name for each in hosts], findings, []).as_text()
+    text = DoctorReport([each.name for each in hosts], findings, []).as_text()
     assert text.count("The CPU has AVX") == 1 and "] The CPU" not in text
     assert "[n1, n2, n3, n4 and 2 more] A process may open only 1024" in text
     assert "Remedy: Run `ulimit -n 65536`" in text

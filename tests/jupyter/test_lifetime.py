@@ -84,8 +84,8 @@ def test_an_idle_timeout_spares_a_long_cell():
             cluster.run("1")
 
 
-def test_nothing_outlives_a_killed_keeper():
+def test_nothing_outlives_a_killed_coordinator():
     with hvdnb.Cluster(workers=1) as cluster:
-        cluster._runner.connection.record.keeper.signal(signal.SIGKILL)
+        cluster._runner.connection.record.coordinator.signal(signal.SIGKILL)
         assert eventually(lambda: not processes_of(folder_of(cluster)), 10)
         assert not cluster.running

@@ -84,7 +84,7 @@ def test_a_job_that_slurm_ends_saves_first(hosts, slurm, folder, ending):
             slurm.run("scancel", "--batch", "--signal=TERM", job)
         else:
             slurm.run("scancel", job)
-            # The bed's Slurm misses the keeper's tree, which one with cgroups signals too.
+            # The bed's Slurm misses the coordinator's tree, which one with cgroups signals too.
             for process in hosts.processes(NODES[0]):
                 with suppress(psutil.Error):
                     if process.name() != "slurmstepd":

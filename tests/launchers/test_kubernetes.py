@@ -182,23 +182,28 @@ def test_a_slow_pod_outlasts_the_connect_timeout_and_a_greedy_rank_is_named(note
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("victim", ["kernel", "keeper"])
+@pytest.mark.parametrize("victim", ["kernel", "coordinator"])
 def test_running_pods_go_with_a_killed(victim, hosts, slurm, kubernetes, start):
     doomed = Notebook(hosts, slurm, **kubernetes.environment)
     try:
         doomed.ok(start)
         doomed.ok("%%hvd --background\nsum(range(10**14))")
         assert eventually(lambda: "activeDeadlineSeconds" not in the_job(kubernetes)["spec"], 30)
-        doomed.kill() if victim == "kernel" else kill_keeper(hosts)
+        doomed.kill() if victim == "kernel" else kill_coordinator(hosts)
         assert_is_emptied(kubernetes, 20 if victim == "kernel" else 90)
     finally:
         doomed.close()
 
 
 @pytest.mark.long
-def test_waiting_pods_go_at_the_deadline_of_a_killed_keeper(notebook, hosts, kubernetes, start):
+def test_waiting_pods_go_at_the_deadline_of_a_killed_coordinator(
+    notebook, hosts, kubernetes, start
+):
     line = f"{start} {NOWHERE} --connect-timeout 10m"
-    assert "keeper" in run_until(notebook, line, "Unschedulable", lambda: kill_keeper(hosts)).error
+    assert (
+        "coordinator"
+        in run_until(notebook, line, "Unschedulable", lambda: kill_coordinator(hosts)).error
+    )
     job = the_job(kubernetes)
     assert 300 <= job["spec"]["activeDeadlineSeconds"] < 400
     sooner = json.dumps({"spec": {"activeDeadlineSeconds": 1}})
@@ -206,8 +211,8 @@ def test_waiting_pods_go_at_the_deadline_of_a_killed_keeper(notebook, hosts, kub
     assert_is_emptied(kubernetes, 90)
 
 
-def kill_keeper(hosts):
-    (keeper,) = [
+def kill_coordinator(hosts):
+    (coordinator,) = [
         p for p in hosts.processes("login") if "hvdnb.coordinator.coordinator" in p.cmdline()
     ]
-    keeper.send_signal(signal.SIGKILL)
+    coordinator.send_signal(signal.SIGKILL)

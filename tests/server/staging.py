@@ -31,23 +31,23 @@ def gpu_nodes(count):
 
 
 class Stage:
-    """Each record's keeper is a process that only waits."""
+    """Each record's coordinator is a process that only waits."""
 
     def __init__(self, server):
         self._root = server.state / "hvdnb" / "clusters"
         self._made = []
 
     def add(self, name, host=None, ended=None, options=None, **state):
-        keeper = subprocess.Popen([sys.executable, "-Sc", "input()"], stdin=subprocess.PIPE)
+        coordinator = subprocess.Popen([sys.executable, "-Sc", "input()"], stdin=subprocess.PIPE)
         record = Record(
             self._root / secrets.token_hex(4),
             name,
             host or socket.gethostname(),
             time.time(),
-            ProcessId.of(keeper.pid),
+            ProcessId.of(coordinator.pid),
             ClusterSpec.from_options(options or {}),
         )
-        self._made.append((keeper, record.folder))
+        self._made.append((coordinator, record.folder))
         State(**state).write(record.folder)
         if ended:
             (record.folder / END_FILE).write_text(ended)
@@ -55,7 +55,7 @@ class Stage:
         return record
 
     def clear(self):
-        for keeper, folder in self._made:
-            with keeper:
-                keeper.kill()
+        for coordinator, folder in self._made:
+            with coordinator:
+                coordinator.kill()
             shutil.rmtree(folder, ignore_errors=True)

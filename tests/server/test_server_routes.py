@@ -83,7 +83,7 @@ def test_every_route_needs_the_login(server, stage):
                 method, "hvdnb/" + route.format(record.folder.name), token=token
             )
             assert answer.status == 403 and "safe" not in answer.text, route
-    assert record.keeper.is_alive()
+    assert record.coordinator.is_alive()
 
 
 @pytest.mark.parametrize(("action", "method"), [("read", "GET"), ("execute", "POST")])
@@ -93,7 +93,7 @@ def test_every_route_asks_the_authorizer(server, stage, action, method):
     denial.touch()
     statuses = {server.request(method, f"hvdnb/{route}").status for route in routes}
     denial.unlink()
-    assert statuses == {403} and record.keeper.is_alive()
+    assert statuses == {403} and record.coordinator.is_alive()
 
 
 def test_a_queued_cluster_shows_its_reason_and_can_only_be_stopped(server, stage):
@@ -121,7 +121,7 @@ def test_a_cluster_of_another_host_is_only_listed(server, stage):
     answers = [act(server, view["id"], action) for action in ("interrupt", "restart", "stop")]
     answers.append(server.request("GET", f"hvdnb/clusters/{view['id']}/logs/0"))
     assert all(a.status == 400 and "runs on login2" in a.json["message"] for a in answers)
-    assert record.keeper.is_alive()
+    assert record.coordinator.is_alive()
 
 
 def test_an_ended_cluster_keeps_its_reason_and_logs_for_a_while(server, stage):
@@ -149,13 +149,13 @@ def test_an_ended_cluster_keeps_its_reason_and_logs_for_a_while(server, stage):
 def test_a_cluster_of_a_foreign_kernel_is_not_restarted(server, stage, owner, shown):
     record = stage.add("foreign", **gpu_nodes(1))
     # Format 1, which every later release has to read.
-    fields = {"format": 1, "process": record.keeper, "kernel": "k", "notebook": "/x/a.ipynb"}
+    fields = {"format": 1, "process": record.coordinator, "kernel": "k", "notebook": "/x/a.ipynb"}
     fields |= {"folder": "/x", "connected": True}
     (record.folder / "owner.json").write_text(json.dumps(fields | owner))
     assert server.cluster("foreign")["owner"] == shown
     answer = act(server, record.folder.name, "restart")
     assert answer.status == 400 and "%hvd restart" in answer.json["message"]
-    assert record.keeper.is_alive()
+    assert record.coordinator.is_alive()
 
 
 @pytest.mark.parametrize(
@@ -240,6 +240,6 @@ def test_a_kept_cluster_is_watched_interrupted_and_restarted_without_a_kernel(
     assert eventually(lambda: time.sleep(0.3) or server.cluster("night")["phase"] == "idle", 120)
     again = registry.find("night")
     assert again.spec == night.spec and again.folder != night.folder
-    assert psutil.Process(again.keeper.pid).cwd() == str(tmp_path)
-    assert psutil.Process(again.keeper.pid).environ()["ONLY_IN_THE_STARTER"] == "yes"
+    assert psutil.Process(again.coordinator.pid).cwd() == str(tmp_path)
+    assert psutil.Process(again.coordinator.pid).environ()["ONLY_IN_THE_STARTER"] == "yes"
     assert id not in server.request("GET", "hvdnb/clusters").text

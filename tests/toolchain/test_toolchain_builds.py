@@ -94,7 +94,7 @@ def test_a_sites_horovod_is_used_as_it_is_with_its_own_mpi(tmp_path):
     assert "edited False" in sandbox.run(INSPECT, PYTHONPATH=site)
 
 
-@pytest.mark.xdist_group("launch")  # It needs the same build, and would wait idly for it.
+@pytest.mark.xdist_group("launchers")  # It needs the same build, and would wait idly for it.
 def test_a_sites_mpi_and_the_nccl_variant_are_built_and_kept(tmp_path):
     """Without nvcc it covers the MPI alone, and then skips."""
     sandbox, mpiexec = mpich_sandbox(tmp_path), separate_prefix("mpich") / "bin/mpiexec"

@@ -18,7 +18,7 @@ from hvdnb.batch.resources import RANK_OPTIONS
 from hvdnb.batch.standalone.group import Group
 from hvdnb.batch.standalone.launchers import announced_size
 from hvdnb.batch.standalone.plain_cells import Finish, Packed, PlainCells, display, pack
-from hvdnb.batch.steps import Step
+from hvdnb.batch.steps import ScriptStep
 from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.diagnosis import diagnose, drift_warnings
 from hvdnb.config.arguments import start_options
@@ -41,7 +41,7 @@ class _Ended(Exception):
     """Raised on all ranks alike, with the reason and the exit status."""
 
 
-def run_as_rank(steps: Sequence[Step], path: str) -> NoReturn:
+def run_as_rank(steps: Sequence[ScriptStep], path: str) -> NoReturn:
     line = start_options(next(step for step in steps if step.command == "start").arguments)
     spec = ClusterSpec.from_options({name: line.get(name) for name in RANK_OPTIONS})
     spec.check_environment()
@@ -99,7 +99,7 @@ class _Job:
         self._import_path = ImportPath()
         self._is_started = False
 
-    def run(self, steps: Sequence[Step]) -> int:
+    def run(self, steps: Sequence[ScriptStep]) -> int:
         status = 0
         for step in steps:
             try:
@@ -115,7 +115,7 @@ class _Job:
         self._group.leave()
         return status
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: ScriptStep) -> None:
         if step.command == "plain":
             self._ask("run", step.code, step.first_line)
             return
@@ -157,7 +157,7 @@ class _Job:
                 os.chdir(folder)
         self._import_path.follow(import_path)
 
-    def _run_cell(self, step: Step, arguments: argparse.Namespace) -> None:
+    def _run_cell(self, step: ScriptStep, arguments: argparse.Namespace) -> None:
         ranks = self._ranks(arguments.ranks)
         if inputs := variable_names(arguments.input):
             self._define(self._ask("pack", inputs), ranks)

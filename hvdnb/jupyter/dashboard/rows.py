@@ -13,14 +13,14 @@ _MOST_RANK_ROWS = 8
 _MOST_ROWS = 16
 
 
-class Row(NamedTuple):
+class WorkerRow(NamedTuple):
     cells: list[str]
     is_marked: bool
 
 
 def worker_rows(
     placements: Sequence[Placement], task: Task, usage: Mapping[int, Usage], slow: Mapping[int, str]
-) -> tuple[list[str], list[Row]]:
+) -> tuple[list[str], list[WorkerRow]]:
     """The header and the rows. `slow` says what to call each rank that holds the others up."""
     groups: dict[object, list[Placement]] = {}
     for placement in placements:
@@ -44,7 +44,7 @@ def _row(
     usage: Mapping[int, Usage],
     slow: Mapping[int, str],
     has_gpus: bool,
-) -> Row:
+) -> WorkerRow:
     ranks, hosts = [p.rank for p in group], {p.host for p in group}
     reports = [task.reports[rank] for rank in ranks if rank in task.reports]
     timed = [report for report in reports if report.step_seconds]
@@ -69,7 +69,7 @@ def _row(
         cells += [_percent(u.gpu for _, u in used), _bytes(u.gpu_memory for _, u in used)]
     marked = [rank for rank in ranks if rank in slow]
     mark = slow[marked[0]] + f": {name_ranks(marked)}" * (len(group) > 1) if marked else ""
-    return Row([*cells, mark], bool(marked))
+    return WorkerRow([*cells, mark], bool(marked))
 
 
 def _milliseconds(seconds: float) -> str:

@@ -61,10 +61,14 @@ async def _next_reply(client: Any, owner: Owner) -> dict[str, Any]:
 
 
 def _like_its_first_start(record: Record) -> Callable[[], Awaitable[None]]:
-    """The keeper has its kernel's interpreter, folder and variables; the server's may differ."""
+    """The coordinator has its kernel's interpreter, folder and variables, unlike the server."""
     try:
-        keeper = psutil.Process(record.keeper.pid)
-        python, folder, variables = keeper.cmdline()[0], keeper.cwd(), keeper.environ()
+        coordinator = psutil.Process(record.coordinator.pid)
+        python, folder, variables = (
+            coordinator.cmdline()[0],
+            coordinator.cwd(),
+            coordinator.environ(),
+        )
     except (psutil.Error, IndexError):
         raise UsageError(f"{record.name} has ended. Start it from a notebook.") from None
     if not os.path.isdir(folder):

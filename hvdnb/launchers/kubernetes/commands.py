@@ -96,9 +96,9 @@ class Kubectl:
         return done.stdout
 
 
-def _failure(program: str, verb: str, complaint: str) -> ClusterError:
+def _failure(program: str, verb: str, last_output: str) -> ClusterError:
     # Its log lines, such as `E0101 12:00:00.000000 ...`, repeat the message.
-    words = re.sub(r"(?m)^[EWI]\d{4} .*\n", "", complaint).strip()[-2000:]
+    words = re.sub(r"(?m)^[EWI]\d{4} .*\n", "", last_output).strip()[-2000:]
     message = f"`{program} {verb}` failed:\n{words}\n"
     for pattern, remedy in _REMEDIES.items():
         if re.search(pattern, words):

@@ -105,7 +105,7 @@ class KubernetesLauncher(Launcher):
         quota = min(max(1, int(cpus)), topology.quota or len(topology.cores))
         return replace(topology, quota=quota, is_shared=True)
 
-    def verdict(self, reason: str) -> str:
+    def explain_end(self, reason: str) -> str:
         if not self.news or reason == self._failure:
             return reason
         with suppress(ClusterError):
@@ -142,7 +142,7 @@ class KubernetesLauncher(Launcher):
             time.sleep(1.0)
 
     def _lift_deadline(self) -> bool:
-        """From here on the agents notice a lost keeper, and the Job ends with them."""
+        """From here on the agents notice a lost coordinator, and the Job ends with them."""
         with suppress(ClusterError):
             if self._all_have_called:
                 self._kubectl.set_deadline(self._job, None)

@@ -15,10 +15,10 @@ Manifest = dict[str, Any]
 
 CLUSTER_LABEL = "hvdnb/cluster"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
-# A pod that has not started cannot notice a killed keeper. So the Job has a deadline this far
-# ahead, which the keeper moves on while it waits, and lifts once all pods have called.
+# A pod that has not started cannot notice a killed coordinator. So the Job has a deadline this far
+# ahead, which the coordinator moves on while it waits, and lifts once all pods have called.
 LEASE_SECONDS = 300
-# For this long an ended Job stays, so that the keeper can read why it ended.
+# For this long an ended Job stays, so that the coordinator can read why it ended.
 _AFTERLIFE_SECONDS = 30
 _NVIDIA_GPU = "nvidia.com/gpu"
 _GPU_RESOURCES = (_NVIDIA_GPU, "amd.com/gpu")

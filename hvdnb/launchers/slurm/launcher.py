@@ -73,7 +73,7 @@ class _SlurmLauncher(Launcher):
     _job = ""
     _status: JobStatus | None = None
 
-    def verdict(self, reason: str) -> str:
+    def explain_end(self, reason: str) -> str:
         status = self._settled_status()
         return f"Slurm job {self._job} {status.ending}." if status and status.ending else reason
 
@@ -152,7 +152,7 @@ class StepLauncher(_SlurmLauncher):
         if status is not None and absent:
             raise ClusterError(f"srun exited with status {status}:\n{self._srun.words}")
 
-    def complaint(self, host: str) -> str:
+    def last_output(self, host: str) -> str:
         return self._srun.words
 
     def stop(self) -> None:
@@ -189,7 +189,7 @@ class BatchLauncher(_SlurmLauncher):
     def check(self, absent: list[str]) -> None:
         status = self._status
         if (absent or not self.hosts) and status and status.is_over:
-            words = self.complaint("")
+            words = self.last_output("")
             raise ClusterError(f"Slurm job {self._job} ended as {status.state}.\n{words}".strip())
         if not self.hosts and status and status.state == "RUNNING":
             self.hosts = hosts_needed([Host(n) for n in expand_nodes(status.nodes)], self._spec)
@@ -197,7 +197,7 @@ class BatchLauncher(_SlurmLauncher):
     def hurry(self) -> None:
         self._poll_now.set()
 
-    def complaint(self, host: str) -> str:
+    def last_output(self, host: str) -> str:
         with suppress(OSError):
             return (self._folder / "slurm.log").read_text(errors="replace").strip()[-2000:]
         return ""

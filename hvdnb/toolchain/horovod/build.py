@@ -18,7 +18,7 @@ from hvdnb.toolchain.horovod.recipe import Recipe
 from hvdnb.toolchain.horovod.source import obtain_source, unpack_source
 from hvdnb.toolchain.horovod.wheel import WHEEL_NAME, is_intact, pack_wheel
 from hvdnb.toolchain.mpi.installation import Mpi
-from hvdnb.toolchain.process import Log, Outcome
+from hvdnb.toolchain.process import CommandResult, Log
 from hvdnb.toolchain.store import (
     Report,
     appearing_whole,
@@ -159,7 +159,7 @@ def _mpi_options(mpi: Mpi) -> dict[str, str]:
     }
 
 
-def _check(outcome: Outcome, step: str, recipe: Recipe) -> None:
+def _check(outcome: CommandResult, step: str, recipe: Recipe) -> None:
     if outcome.succeeded:
         return
     output = "\n".join(outcome.last_lines)

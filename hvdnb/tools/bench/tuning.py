@@ -17,7 +17,7 @@ _FUSION_THRESHOLDS = {"cpu": ("4MB", "64MB"), "gpu": ("16MB", "256MB")}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     images_per_second: float
     workers: list[Placement]
     # Of the first host.
@@ -25,20 +25,20 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     # Added to the user's own options.
     options: Options
-    outcome: Outcome | None
+    outcome: TuningResult | None
     failure: str = ""
 
 
 def search(
-    spec: ClusterSpec, measure: Callable[[Options], Outcome], trains: bool
-) -> tuple[list[Trial], Options]:
+    spec: ClusterSpec, measure: Callable[[Options], TuningResult], trains: bool
+) -> tuple[list[TuningTrial], Options]:
     """All trials, and the best one's options. What `spec` sets is left as it is."""
     chosen: Options = {}
     best = measure(chosen)
-    trials = [Trial(chosen, best)]
+    trials = [TuningTrial(chosen, best)]
     for candidates in (_layouts, _threads, *[_fusion_thresholds] * trains):
         settled = chosen
         for change in candidates(spec, best):
@@ -47,19 +47,19 @@ def search(
                 outcome = measure(options)
             except (CellError, ClusterError, UsageError) as error:
                 # More of the same, such as workers without memory, would fail too.
-                trials.append(Trial(options, None, str(error).strip().splitlines()[0]))
+                trials.append(TuningTrial(options, None, str(error).strip().splitlines()[0]))
                 break
-            trials.append(Trial(options, outcome))
+            trials.append(TuningTrial(options, outcome))
             if outcome.images_per_second > MARGIN * best.images_per_second:
                 best, chosen = outcome, options
     if chosen:  # The first trial may have been slow by chance.
-        trials.append(Trial({}, again := measure({})))
+        trials.append(TuningTrial({}, again := measure({})))
         if best.images_per_second < MARGIN * again.images_per_second:
             chosen = {}
     return trials, chosen
 
 
-def _layouts(spec: ClusterSpec, best: Outcome) -> Iterator[Options]:
+def _layouts(spec: ClusterSpec, best: TuningResult) -> Iterator[Options]:
     has_slots = any(host.slots for host in spec.hosts or ())
     if has_slots or spec.given("workers", "per_node", "per_socket") or best.workers[0].gpu:
         return
@@ -72,7 +72,7 @@ def _layouts(spec: ClusterSpec, best: Outcome) -> Iterator[Options]:
             yield {"per_socket": str(count)}
 
 
-def _threads(spec: ClusterSpec, best: Outcome) -> Iterator[Options]:
+def _threads(spec: ClusterSpec, best: TuningResult) -> Iterator[Options]:
     worker = best.workers[0]
     if not (spec.threads or spec.no_bind):
         if worker.threads > 2:  # A thread less leaves time for Horovod and the input pipeline.
@@ -83,7 +83,7 @@ def _threads(spec: ClusterSpec, best: Outcome) -> Iterator[Options]:
         yield {"inter_threads": "1" if worker.threads > 1 else "2"}
 
 
-def _fusion_thresholds(spec: ClusterSpec, best: Outcome) -> Iterator[Options]:
+def _fusion_thresholds(spec: ClusterSpec, best: TuningResult) -> Iterator[Options]:
     if spec.fusion_threshold is None and len(best.workers) > 1:
         for size in _FUSION_THRESHOLDS["gpu" if best.workers[0].gpu else "cpu"]:
             yield {"fusion_threshold": size}

@@ -9,7 +9,7 @@ from hvdnb.client.cluster import Cluster
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import ClusterError, HvdnbError, UsageError
 from hvdnb.system.error_hints import explain
-from hvdnb.tools.doctor.facts import Host
+from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding, merge
 from hvdnb.tools.doctor.gather.host import local_host, worker_host
 from hvdnb.tools.doctor.gather.links import choose_peers, measure_links
@@ -18,23 +18,23 @@ from hvdnb.tools.doctor.judge.host import judge_host
 from hvdnb.tools.doctor.judge.links import judge_links
 from hvdnb.tools.doctor.judge.sidebar import judge_sidebar
 from hvdnb.tools.doctor.judge.versions import judge_versions
-from hvdnb.tools.doctor.report import Report
+from hvdnb.tools.doctor.report import DoctorReport
 
 _HOST_CHECKS = "the workers' hosts, their versions and the network"
 
 
-def examine(data: Sequence[str] = (), cluster: Cluster | None = None) -> Report:
+def examine(data: Sequence[str] = (), cluster: Cluster | None = None) -> DoctorReport:
     """Without `data`, each host looks at its own working folder and $HVDNB_DATA."""
     paths = [os.path.abspath(os.path.expanduser(path)) for path in data]
     return examine_from(local_host(paths), paths, cluster)
 
 
-def examine_from(here: Host, data: Sequence[str], cluster: Cluster | None) -> Report:
+def examine_from(here: HostFacts, data: Sequence[str], cluster: Cluster | None) -> DoctorReport:
     """`examine`, given the facts about the calling process's host."""
     left_out = _skipped_imports(here)
     if cluster is None or not cluster.running:
         left_out.append(f"{_HOST_CHECKS}. These need running workers.")
-        return Report([here.name], merge(_judge_here(here)), left_out)
+        return DoctorReport([here.name], merge(_judge_here(here)), left_out)
 
     # Workers on the same host can still have another environment.
     notebook = replace(here, name="notebook")
@@ -53,15 +53,15 @@ def examine_from(here: Host, data: Sequence[str], cluster: Cluster | None) -> Re
         left_out.append(f"{pending}. {error}")
         if not isinstance(error, UsageError):  # That only says that the workers are busy.
             findings.append(replace(_judge_cluster_error(error), hosts=tuple(hosts)))
-    return Report(hosts, merge(findings), left_out)
+    return DoctorReport(hosts, merge(findings), left_out)
 
 
-def _judge_here(here: Host) -> list[Finding]:
+def _judge_here(here: HostFacts) -> list[Finding]:
     return [*judge_host(here), replace(judge_sidebar(find_sidebar()), hosts=(here.name,))]
 
 
 def _examine_network(
-    cluster: Cluster, host_of_rank: list[str], workers: list[Host], left_out: list[str]
+    cluster: Cluster, host_of_rank: list[str], workers: list[HostFacts], left_out: list[str]
 ) -> list[Finding]:
     peers = choose_peers(host_of_rank)
     if not peers:
@@ -84,7 +84,7 @@ def _judge_cluster_error(error: HvdnbError) -> Finding:
     return Finding("cluster", "warning", "The workers raised an error.", remedy)
 
 
-def _skipped_imports(host: Host) -> list[str]:
+def _skipped_imports(host: HostFacts) -> list[str]:
     if "tensorflow" in host.software.failures:
         return ["Keras, Horovod, GPUs and NCCL, which need a TensorFlow that loads."]
     if "horovod" in host.software.failures:

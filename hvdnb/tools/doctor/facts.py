@@ -12,7 +12,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Software:
+class SoftwareFacts:
     """What Python loads. `versions` is keyed by display name, `failures` by the probe's step."""
 
     versions: dict[str, str] = field(default_factory=dict)
@@ -24,7 +24,7 @@ class Software:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class LauncherFacts:
     """The MPI that a start would use, and the library that Horovod links to."""
 
     mpiexec: str
@@ -35,7 +35,7 @@ class Launcher:
 
 
 @dataclass(frozen=True)
-class Port:
+class PortFacts:
     name: str  # such as "mlx5_0:1"
     fabric: str  # "InfiniBand", "Omni-Path", or another link layer such as "Ethernet"
     state: str  # "ACTIVE", "ARMED", "INIT" or "DOWN"
@@ -67,22 +67,22 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostFacts:
     name: str
-    software: Software
-    launcher: Launcher | Failure | None  # None on a worker, whose launcher has done its job
+    software: SoftwareFacts
+    launcher: LauncherFacts | Failure | None  # None on a worker, whose launcher has done its job
     has_avx: bool | None  # None where the CPU is no x86, or does not say
     gpus: int
     nccl_of_build: str | None
     can_build_nccl: bool
-    ports: list[Port]
+    ports: list[PortFacts]
     open_files: Limit
     locked_memory: Limit
     storage: list[Storage]
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkFacts:
     """From rank 0 to `rank`. The figures are None if that rank did not answer."""
 
     rank: int

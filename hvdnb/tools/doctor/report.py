@@ -13,7 +13,7 @@ _INDENT = " " * 21
 
 
 @dataclass(frozen=True)
-class Report:
+class DoctorReport:
     hosts: list[str]
     findings: list[Finding]
     left_out: list[str]

@@ -9,13 +9,16 @@ from pathlib import Path
 
 from hvdnb.errors import UsageError
 from hvdnb.tools.tfrecords import folders, manifest, tables
-from hvdnb.tools.tfrecords.splits import Split, class_folder_names
+from hvdnb.tools.tfrecords.splits import DataSplit, class_folder_names
 
 _WHOLE_NUMBER = re.compile("-?[0-9]+")
 
 
 def number_classes(
-    splits: Sequence[Split], destination: Path, class_file: Path | None, note: Callable[[str], None]
+    splits: Sequence[DataSplit],
+    destination: Path,
+    class_file: Path | None,
+    note: Callable[[str], None],
 ) -> list[str]:
     """The classes in label order."""
     names = set().union(*(split.classes for split in splits))
@@ -58,7 +61,7 @@ def _note_likely_typos(names: set[str], note: Callable[[str], None]) -> None:
         note(f"Most classes are numbers but {words[0]!r} is not, so all are ordered as text.")
 
 
-def _from_file(path: Path, splits: Sequence[Split]) -> list[str]:
+def _from_file(path: Path, splits: Sequence[DataSplit]) -> list[str]:
     classes = [tables.single_value(line) for line in tables.read_lines(path)]
     for name, count in Counter(classes).items():
         if count > 1:
@@ -83,7 +86,7 @@ def _check_related(splits: list[tuple[Path, set[str]]]) -> None:
             )
 
 
-def _in_other_splits(split: Split) -> set[str]:
+def _in_other_splits(split: DataSplit) -> set[str]:
     """A validation folder may lack a class that the training folder beside it has."""
     names: set[str] = set()
     for folder in folders.neighbours(split.folder):

@@ -10,14 +10,14 @@ from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.tools.tfrecords import manifest, pool
 from hvdnb.tools.tfrecords.classes import number_classes
 from hvdnb.tools.tfrecords.destination import check_unused, staged
-from hvdnb.tools.tfrecords.shards import Outcome, Shard, deal
-from hvdnb.tools.tfrecords.splits import Skipped, Split, find_splits
+from hvdnb.tools.tfrecords.shards import Shard, ShardResult, deal
+from hvdnb.tools.tfrecords.splits import DataSplit, Skipped, find_splits
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     destination: Path
-    splits: list[Split]
+    splits: list[DataSplit]
     classes: list[str]
 
     @property
@@ -49,22 +49,24 @@ def plan_conversion(
     note: Callable[[str], None],
     label_file: Path | None = None,
     class_file: Path | None = None,
-) -> Plan:
+) -> ConversionPlan:
     """Finds every mistake that shows without opening the images, and writes nothing."""
     # Links stay as they are, since the name that the user gave a split counts.
     source, destination = (Path(os.path.abspath(path)) for path in (source, destination))
     with _naming_the_path(UsageError):
         check_unused(destination)
         splits = find_splits(source, label_file, note)
-        return Plan(destination, splits, number_classes(splits, destination, class_file, note))
+        return ConversionPlan(
+            destination, splits, number_classes(splits, destination, class_file, note)
+        )
 
 
 def convert(
-    plan: Plan, *, shards: int | None, jobs: int, seed: int, advance: Callable[[], None]
+    plan: ConversionPlan, *, shards: int | None, jobs: int, seed: int, advance: Callable[[], None]
 ) -> list[Summary]:
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, ShardResult] = {}
 
-    def record(outcome: Outcome) -> None:
+    def record(outcome: ShardResult) -> None:
         outcomes[outcome.path] = outcome
         advance()
 
@@ -81,7 +83,11 @@ def convert(
 
 
 def _finish(
-    plan: Plan, split: Split, shards: list[Shard], seed: int, outcomes: dict[str, Outcome]
+    plan: ConversionPlan,
+    split: DataSplit,
+    shards: list[Shard],
+    seed: int,
+    outcomes: dict[str, ShardResult],
 ) -> Summary:
     own = [outcomes[path] for path in split.images]
     unreadable = [Skipped(outcome.path, outcome.problem) for outcome in own if outcome.problem]

@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 
 from hvdnb.errors import HvdnbError
-from hvdnb.tools.tfrecords.shards import Outcome, Shard
+from hvdnb.tools.tfrecords.shards import Shard, ShardResult
 
 # Each process loads TensorFlow, and a login node has far more cores than memory to spare.
 _MOST_DEFAULT_JOBS = 16
@@ -65,7 +65,7 @@ def default_jobs() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_JOBS)
 
 
-def write_shards(shards: Sequence[Shard], jobs: int, record: Callable[[Outcome], None]) -> None:
+def write_shards(shards: Sequence[Shard], jobs: int, record: Callable[[ShardResult], None]) -> None:
     waiting = deque(shards)
     with ExitStack() as cleanup:
         writers = [_Writer(cleanup) for _ in range(min(jobs, len(shards)))]
@@ -77,7 +77,7 @@ def write_shards(shards: Sequence[Shard], jobs: int, record: Callable[[Outcome],
                     del busy[writer.connection]
 
 
-def _attend(writer: _Writer, waiting: deque[Shard], record: Callable[[Outcome], None]) -> bool:
+def _attend(writer: _Writer, waiting: deque[Shard], record: Callable[[ShardResult], None]) -> bool:
     """Handles one message, and tells whether the writer still has work."""
     try:
         message = writer.connection.recv()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdnb.tools.tfrecords.splits import Split
+from hvdnb.tools.tfrecords.splits import DataSplit
 
 # Enough files for each rank of a small cluster to have its own.
 _FEWEST_SHARDS = 16
@@ -23,7 +23,7 @@ class Shard(NamedTuple):
     images: list[LabelledImage]
 
 
-class Outcome(NamedTuple):
+class ShardResult(NamedTuple):
     """What became of one image. `problem` says why it could not be read, if so."""
 
     path: str
@@ -40,7 +40,7 @@ def default_shard_count(images: int) -> int:
 
 
 def deal(
-    split: Split, classes: Sequence[str], folder: Path, count: int | None, seed: int
+    split: DataSplit, classes: Sequence[str], folder: Path, count: int | None, seed: int
 ) -> list[Shard]:
     labels = {name: label for label, name in enumerate(classes)}
     images = [LabelledImage(path, labels[name], name) for path, name in split.images.items()]

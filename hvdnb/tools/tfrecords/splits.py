@@ -21,7 +21,7 @@ class Skipped(NamedTuple):
 
 
 @dataclass
-class Split:
+class DataSplit:
     # Its folder within the destination; empty when the source has no splits.
     name: str
     folder: Path
@@ -31,7 +31,9 @@ class Split:
     unlabelled: list[Skipped] = field(default_factory=list)
 
 
-def find_splits(source: Path, label_file: Path | None, note: Callable[[str], None]) -> list[Split]:
+def find_splits(
+    source: Path, label_file: Path | None, note: Callable[[str], None]
+) -> list[DataSplit]:
     listings = _list_source(source, label_file, note)
     has_splits = listings[0].folder != source
     flat = [each for each in listings if not each.has_class_folders()]
@@ -87,8 +89,8 @@ def _list_source(
     return listings
 
 
-def _from_labels(name: str, listing: Listing, labels: Labels) -> Split:
-    split = Split(name, listing.folder, labels.classes)
+def _from_labels(name: str, listing: Listing, labels: Labels) -> DataSplit:
+    split = DataSplit(name, listing.folder, labels.classes)
     for image in listing.images:
         path = os.path.join(listing.folder, image)
         if path in labels.by_path:
@@ -98,8 +100,8 @@ def _from_labels(name: str, listing: Listing, labels: Labels) -> Split:
     return split
 
 
-def _from_class_folders(name: str, listing: Listing, note: Callable[[str], None]) -> Split:
-    split = Split(name, listing.folder, class_folder_names(listing.folder))
+def _from_class_folders(name: str, listing: Listing, note: Callable[[str], None]) -> DataSplit:
+    split = DataSplit(name, listing.folder, class_folder_names(listing.folder))
     for image in listing.images:
         path = os.path.join(listing.folder, image)
         if "/" in image:

@@ -12,19 +12,19 @@ from hvdnb.errors import HvdnbError
 from hvdnb.system.processes import die_with_parent
 from hvdnb.tools.tfrecords.images import Jpeg, UnreadableImage, load_jpeg
 from hvdnb.tools.tfrecords.manifest import IMAGE_KEY, LABEL_KEY
-from hvdnb.tools.tfrecords.shards import LabelledImage, Outcome, Shard
+from hvdnb.tools.tfrecords.shards import LabelledImage, Shard, ShardResult
 
 
-def write_shard(shard: Shard) -> Iterator[Outcome]:
+def write_shard(shard: Shard) -> Iterator[ShardResult]:
     with tf.io.TFRecordWriter(os.fsencode(shard.path)) as records:
         for image in shard.images:
             try:
                 jpeg = load_jpeg(Path(image.path))
             except UnreadableImage as error:
-                yield Outcome(image.path, problem=str(error))
+                yield ShardResult(image.path, problem=str(error))
             else:
                 records.write(_serialize(image, jpeg))
-                yield Outcome(image.path, jpeg.is_reencoded)
+                yield ShardResult(image.path, jpeg.is_reencoded)
     # On disk before it gets its name, so that a power cut leaves no short shard.
     with shard.path.open("rb") as written:
         os.fsync(written.fileno())
@@ -55,7 +55,7 @@ def _serialize(image: LabelledImage, jpeg: Jpeg) -> bytes:
 
 
 def serve(parent: Connection) -> None:
-    """Sends None to ask for a shard, then an Outcome per image, or the error that stopped it."""
+    """Sends None to ask for a shard, then a result per image, or the error that stopped it."""
     while True:
         parent.send(None)
         shard = parent.recv()

@@ -102,7 +102,9 @@ class Feed(ABC):
     def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
         """This rank's batches from `position` on. With a seed they are shuffled, if they can be."""
         if self.sharing == Sharing.FROM_RANK_0:
-            return deal(self._read(position, seed, 0, 1) if worker().rank == 0 else iter(()))
+            return scatter_from_rank_0(
+                self._read(position, seed, 0, 1) if worker().rank == 0 else iter(())
+            )
         if self.sharing == Sharing.IN_TURN:
             return self._prepared(self._read(position, seed, worker().rank, worker().size))
         return self._prepared(self._read(position, seed, 0, 1))
@@ -166,7 +168,7 @@ class Feed(ABC):
         return np.random.default_rng([seed, position.number, 0 if self.whole else worker().rank])
 
 
-def deal(elements: Iterator[Batch]) -> Iterator[Batch]:
+def scatter_from_rank_0(elements: Iterator[Batch]) -> Iterator[Batch]:
     """Rank 0 reads for all. That is right for any order, and no slower than each rank reading
     everything to keep a part."""
     size, elements = worker().size, prefetching.timed(elements)
@@ -263,7 +265,7 @@ class GeneratorFeed(Feed):
         if not self.whole or worker().rank == 0:
             kept.extend(islice(self._batches, max(0, wanted - len(kept))))
         first = iter(list(kept)[:wanted])
-        return list(deal(first) if self.whole else first)
+        return list(scatter_from_rank_0(first) if self.whole else first)
 
     def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
         batches = self.state.ahead.replay(self._batches)
@@ -297,7 +299,9 @@ class PyDatasetFeed(Feed):
     def batches(self, position: Position, seed: int | None) -> Iterator[Batch]:
         self._begin()
         if self.sharing == Sharing.IN_TURN and not self._is_still_alike():
-            yield from deal(self._read(position, seed, 0, 1) if worker().rank == 0 else iter(()))
+            yield from scatter_from_rank_0(
+                self._read(position, seed, 0, 1) if worker().rank == 0 else iter(())
+            )
         else:
             yield from super().batches(position, seed)
         self._end()

@@ -17,7 +17,14 @@ from hvdnb.training.model_state import replicas
 from hvdnb.training.verification import causes, samples, suspects
 from hvdnb.training.verification.isolation import OwnCollective, isolated
 from hvdnb.training.verification.report import Measurement, Part, Result
-from hvdnb.training.verification.runs import GRADIENTS, LABEL_END, STATE, WEIGHTS, Outcome, Runner
+from hvdnb.training.verification.runs import (
+    GRADIENTS,
+    LABEL_END,
+    STATE,
+    WEIGHTS,
+    Outcome,
+    TrialRunner,
+)
 from hvdnb.training.verification.samples import Sample
 
 # As fractions of a quantity's size, for float32. A weight counts by how far the steps moved it.
@@ -41,12 +48,14 @@ def compare(
     """A collective. `own` are this rank's first batches. The result is the same on every rank."""
     try:
         with isolated(model) as isolation:
-            return _compare(Runner(model, isolation, class_weight), part, own, last_step)
+            return _compare(TrialRunner(model, isolation, class_weight), part, own, last_step)
     except _Obstacle as obstacle:
         return Result(part, obstacle=str(obstacle))
 
 
-def _compare(runner: Runner, part: Part, own: list[Batch], last_step: list[int] | None) -> Result:
+def _compare(
+    runner: TrialRunner, part: Part, own: list[Batch], last_step: list[int] | None
+) -> Result:
     model = runner.model
     reducers = filter(None, map(reducer_of, optimizers_of(model)))
     if part == Part.TRAINING and not all(reducer.only_averages for reducer in reducers):
@@ -95,7 +104,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _sample_that_runs(
-    runner: Runner, part: Part, own: list[Batch], last_step: list[int] | None
+    runner: TrialRunner, part: Part, own: list[Batch], last_step: list[int] | None
 ) -> Sample:
     """Each rank tries it alone first, with real random draws, since that may build the model.
     A failure among collectives would leave the other ranks waiting."""
@@ -111,7 +120,7 @@ def _sample_that_runs(
         return tried(is_cut=False)
 
 
-def _forward_pass_differs(runner: Runner, sample: Sample) -> bool:
+def _forward_pass_differs(runner: TrialRunner, sample: Sample) -> bool:
     try:
         _attempt(lambda: runner.alone(Part.PREDICTION, sample.one_by_one()[:1]))
         measured = _measure(runner, Part.PREDICTION, sample, sample.joined())
@@ -120,7 +129,9 @@ def _forward_pass_differs(runner: Runner, sample: Sample) -> bool:
     return any(each.differs for each in measured)
 
 
-def _measure(runner: Runner, part: Part, sample: Sample, batches: list[Batch]) -> list[Measurement]:
+def _measure(
+    runner: TrialRunner, part: Part, sample: Sample, batches: list[Batch]
+) -> list[Measurement]:
     jitter = _jitter(runner.model)
     expected = _attempt(lambda: runner.alone(part, batches))
     found = runner.distributed(part, sample)

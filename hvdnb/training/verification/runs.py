@@ -39,7 +39,7 @@ def _numbers(value: Any) -> np.ndarray:
 
 
 @dataclass
-class Runner:
+class TrialRunner:
     """Every run starts from the model as it stood, and leaves it so."""
 
     model: Any

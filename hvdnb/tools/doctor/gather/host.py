@@ -13,32 +13,36 @@ from hvdnb.errors import HvdnbError
 from hvdnb.placement.topology import local_topology
 from hvdnb.toolchain.environment import installed_horovod
 from hvdnb.toolchain.horovod.cuda import find_cuda
-from hvdnb.tools.doctor.facts import Failure, Host, Launcher, Software
+from hvdnb.tools.doctor.facts import Failure, HostFacts, LauncherFacts, SoftwareFacts
 from hvdnb.tools.doctor.gather import machine
 from hvdnb.tools.doctor.gather.software import loaded_software, probed_software
 from hvdnb.tools.doctor.gather.storage import default_data, describe_storage
 
 
-def local_host(data: Sequence[str]) -> Host:
+def local_host(data: Sequence[str]) -> HostFacts:
     try:
         mpi = toolchain.find_mpi()
     except (HvdnbError, OSError) as error:
         return _host(probed_software({}), Failure("error", str(error)), data)
     library = os.path.realpath(mpi.library)
-    launcher = Launcher(mpi.mpiexec, mpi.flavour, mpi.version, library, _mpi_linked_to_horovod())
+    launcher = LauncherFacts(
+        mpi.mpiexec, mpi.flavour, mpi.version, library, _mpi_linked_to_horovod()
+    )
     # Workers point mpi4py at the launcher's library, so the probe does too.
     return _host(probed_software({"MPI4PY_LIBMPI": mpi.library}), launcher, data)
 
 
-def worker_host(data: Sequence[str]) -> Host:
+def worker_host(data: Sequence[str]) -> HostFacts:
     return _host(loaded_software(), None, data)
 
 
-def _host(software: Software, launcher: Launcher | Failure | None, data: Sequence[str]) -> Host:
+def _host(
+    software: SoftwareFacts, launcher: LauncherFacts | Failure | None, data: Sequence[str]
+) -> HostFacts:
     horovod = installed_horovod()
     cuda_of_build = (horovod and horovod.build.get("cuda")) or {}
     gpus = len(local_topology().gpus)
-    return Host(
+    return HostFacts(
         name=socket.gethostname(),
         software=software,
         launcher=launcher,

@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from hvdnb.tools.doctor.facts import Link
+from hvdnb.tools.doctor.facts import LinkFacts
 
 _SECONDS_IN_ALL = 2.0
 _SECONDS_PER_LINK = 0.3
@@ -32,14 +32,14 @@ def choose_peers(host_of_rank: Sequence[str]) -> list[int]:
     return list(first.values())
 
 
-def measure_links(peers: Sequence[int]) -> list[Link]:
+def measure_links(peers: Sequence[int]) -> list[LinkFacts]:
     """On rank 0, a link for each peer that there was time for."""
     mpi = import_module("mpi4py.MPI")
     comm, request = mpi.COMM_WORLD.Idup()
     try:
         _complete(request, 5 * _PATIENCE, nap=0.001)
     except TimeoutError:
-        return [Link(peer, None, None) for peer in peers]
+        return [LinkFacts(peer, None, None) for peer in peers]
     # Smaller for many hosts, so that even a slow network takes only seconds.
     payload_size = max(2**18, min(2**22, 2**26 // len(peers)))
     try:
@@ -53,7 +53,7 @@ def measure_links(peers: Sequence[int]) -> list[Link]:
         comm.Free()
 
 
-def _lead(comm: Any, peers: Sequence[int], payload: bytearray) -> list[Link]:
+def _lead(comm: Any, peers: Sequence[int], payload: bytearray) -> list[LinkFacts]:
     links, began = [], time.monotonic()
     seconds = min(_SECONDS_PER_LINK, _SECONDS_IN_ALL / len(peers)) / 2
     for peer in peers:
@@ -64,9 +64,9 @@ def _lead(comm: Any, peers: Sequence[int], payload: bytearray) -> list[Link]:
             latency = statistics.median(_round_trips(comm, peer, b"", seconds)) / 2
             fastest = min(_round_trips(comm, peer, payload, seconds))
             _round_trip(comm, peer, b"", _LAST)
-            links.append(Link(peer, latency, len(payload) / fastest))
+            links.append(LinkFacts(peer, latency, len(payload) / fastest))
         except TimeoutError:
-            links.append(Link(peer, None, None))
+            links.append(LinkFacts(peer, None, None))
     return links
 
 

@@ -4,7 +4,7 @@ import re
 import resource
 from pathlib import Path
 
-from hvdnb.tools.doctor.facts import Limit, Port
+from hvdnb.tools.doctor.facts import Limit, PortFacts
 
 
 def has_avx(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool | None:
@@ -18,17 +18,17 @@ def limit(kind: int) -> Limit:
     return Limit(soft, hard)
 
 
-def fabric_ports(devices: Path = Path("/sys/class/infiniband")) -> list[Port]:
+def fabric_ports(devices: Path = Path("/sys/class/infiniband")) -> list[PortFacts]:
     return [_port(folder) for folder in sorted(devices.glob("*/ports/*"))]
 
 
-def _port(folder: Path) -> Port:
+def _port(folder: Path) -> PortFacts:
     device = folder.parent.parent
     # Omni-Path gives InfiniBand as its link layer. Its driver stays when udev renames the device.
     names = (device.name, (device / "device/driver").resolve().name)
     is_omni_path = any(name.startswith("hfi1") for name in names)
     rate = re.match(r"\d+(\.\d+)?", _read(folder / "rate"))  # "100 Gb/sec (4X EDR)"
-    return Port(
+    return PortFacts(
         name=f"{device.name}:{folder.name}",
         fabric="Omni-Path" if is_omni_path else _read(folder / "link_layer") or "InfiniBand",
         state=_state(folder / "state"),

@@ -19,7 +19,7 @@ NEED_TENSORFLOW = ("keras", "horovod", "gpus")
 
 
 def take(step: str) -> dict[str, Any]:
-    """Fields of `facts.Software`, or a `failure` with its kind and text."""
+    """Fields of `facts.SoftwareFacts`, or a `failure` with its kind and text."""
     try:
         return _DESCRIBERS[step]() | {"mpi_libraries": _loaded_mpi_libraries()}
     except Exception as error:

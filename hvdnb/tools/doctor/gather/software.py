@@ -14,7 +14,7 @@ from typing import Any
 
 from hvdnb.errors import SetupError
 from hvdnb.toolchain.environment import installed_horovod, installed_tensorflow
-from hvdnb.tools.doctor.facts import Failure, Software
+from hvdnb.tools.doctor.facts import Failure, SoftwareFacts
 from hvdnb.tools.doctor.gather import probe
 
 # Importing TensorFlow from a cold network file system takes minutes.
@@ -23,7 +23,7 @@ _TIMEOUT = 180
 Answers = dict[str, dict[str, Any]]
 
 
-def probed_software(mpi_environment: Mapping[str, str], timeout: float = _TIMEOUT) -> Software:
+def probed_software(mpi_environment: Mapping[str, str], timeout: float = _TIMEOUT) -> SoftwareFacts:
     """Imports the frameworks in a child process, and in a new one after each failure."""
     environment = {
         **os.environ,
@@ -41,7 +41,7 @@ def probed_software(mpi_environment: Mapping[str, str], timeout: float = _TIMEOU
     return _combine(answers)
 
 
-def loaded_software() -> Software:
+def loaded_software() -> SoftwareFacts:
     """For a worker: a child of it would inherit its place in the MPI world."""
     return _combine({step: probe.take(step) for step in probe.STEPS})
 
@@ -77,7 +77,7 @@ def _describe_exit(status: int) -> str:
     return f"Python exited with status {status}."
 
 
-def _combine(answers: Answers) -> Software:
+def _combine(answers: Answers) -> SoftwareFacts:
     versions, failures = {"Python": platform.python_version()}, {}
     fields: dict[str, Any] = {}
     with suppress(metadata.PackageNotFoundError):
@@ -96,4 +96,4 @@ def _combine(answers: Answers) -> Software:
             versions["TensorFlow"] = installed_tensorflow().distributions[0].split("-")[1]
     if "Horovod" in versions and (horovod := installed_horovod()) and horovod.build:
         versions["Horovod"] += "+hvdnb"
-    return Software(versions, failures, sorted(libraries), **fields)
+    return SoftwareFacts(versions, failures, sorted(libraries), **fields)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hvdnb.system.error_hints import explain
 from hvdnb.system.versions import version_numbers
-from hvdnb.tools.doctor.facts import Host
+from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding
 from hvdnb.tools.doctor.judge.imports import excerpt
 
@@ -12,7 +12,7 @@ _INSTALL = "Run `pip install 'tensorflow[and-cuda]'`"
 _OPT_OUT = "To train on CPUs, start with --gpus none."
 
 
-def judge_gpus(host: Host) -> Iterator[Finding]:
+def judge_gpus(host: HostFacts) -> Iterator[Finding]:
     software = host.software
     seen = software.tensorflow_gpus
     if failure := software.failures.get("gpus"):
@@ -49,7 +49,7 @@ def judge_gpus(host: Host) -> Iterator[Finding]:
         )
 
 
-def judge_nccl(host: Host) -> Iterator[Finding]:
+def judge_nccl(host: HostFacts) -> Iterator[Finding]:
     has_nccl = host.software.horovod_has_nccl
     loaded, built = host.software.versions.get("NCCL"), host.nccl_of_build
     if has_nccl is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hvdnb.tools.doctor.facts import Host
+from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding
 from hvdnb.tools.doctor.judge.gpus import judge_gpus, judge_nccl
 from hvdnb.tools.doctor.judge.imports import judge_imports
@@ -11,7 +11,7 @@ from hvdnb.tools.doctor.judge.mpi import judge_mpi
 from hvdnb.tools.doctor.judge.storage import judge_storage
 
 
-def judge_host(host: Host, needs_fabric: bool = False) -> list[Finding]:
+def judge_host(host: HostFacts, needs_fabric: bool = False) -> list[Finding]:
     findings = [
         *judge_cpu(host),
         *judge_imports(host.software),

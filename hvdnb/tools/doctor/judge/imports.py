@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from hvdnb.system.error_hints import explain
 from hvdnb.system.versions import OLDEST_TENSORFLOW, untested_remark, version_numbers
-from hvdnb.tools.doctor.facts import Failure, Software
+from hvdnb.tools.doctor.facts import Failure, SoftwareFacts
 from hvdnb.tools.doctor.finding import Finding
 
 _NAMES = {"mpi4py": "mpi4py", "tensorflow": "TensorFlow", "keras": "Keras", "horovod": "Horovod"}
 
 
-def judge_imports(software: Software) -> Iterator[Finding]:
+def judge_imports(software: SoftwareFacts) -> Iterator[Finding]:
     for step, name in _NAMES.items():
         version = software.versions.get(name)
         if step == "tensorflow" and () < version_numbers(version or "") < OLDEST_TENSORFLOW:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from hvdnb.tools.doctor.facts import Link, Port
+from hvdnb.tools.doctor.facts import LinkFacts, PortFacts
 from hvdnb.tools.doctor.finding import Finding
 from hvdnb.tools.doctor.judge.machine import active_ports
 
@@ -14,7 +14,9 @@ _LEAST_SHARE_OF_PEERS = 0.5
 
 
 def judge_links(
-    links: Sequence[Link], host_of_rank: Sequence[str], ports: Mapping[str, Sequence[Port]]
+    links: Sequence[LinkFacts],
+    host_of_rank: Sequence[str],
+    ports: Mapping[str, Sequence[PortFacts]],
 ) -> Iterator[Finding]:
     home = host_of_rank[0]
     remote = [link.bytes_per_second for link in links if host_of_rank[link.rank] != home]
@@ -46,7 +48,7 @@ def judge_links(
         )
 
 
-def _fastest_port(ports: Sequence[Port]) -> float:
+def _fastest_port(ports: Sequence[PortFacts]) -> float:
     return max((port.gigabits for port in active_ports(ports)), default=0)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hvdnb.config.values import format_size
-from hvdnb.tools.doctor.facts import Host, Limit, Port
+from hvdnb.tools.doctor.facts import HostFacts, Limit, PortFacts
 from hvdnb.tools.doctor.finding import Finding, Status
 
 _FILES_TO_START = 256
@@ -14,7 +14,7 @@ _ASK_FOR_LIMIT = (
 )
 
 
-def judge_cpu(host: Host) -> Iterator[Finding]:
+def judge_cpu(host: HostFacts) -> Iterator[Finding]:
     if host.has_avx:
         yield Finding("cpu", "ok", "The CPU has AVX.")
     elif host.has_avx is not None:
@@ -45,11 +45,11 @@ def judge_open_files(limit: Limit) -> Iterator[Finding]:
     )
 
 
-def active_ports(ports: Sequence[Port]) -> list[Port]:
+def active_ports(ports: Sequence[PortFacts]) -> list[PortFacts]:
     return [port for port in ports if port.state == "ACTIVE"]
 
 
-def judge_fabric(host: Host, is_needed: bool) -> Iterator[Finding]:
+def judge_fabric(host: HostFacts, is_needed: bool) -> Iterator[Finding]:
     """`is_needed` says that the host has ranks which talk to other hosts."""
     active = active_ports(host.ports)
     if not host.ports:
@@ -77,7 +77,7 @@ def judge_fabric(host: Host, is_needed: bool) -> Iterator[Finding]:
         )
 
 
-def _port_remedy(port: Port) -> str:
+def _port_remedy(port: PortFacts) -> str:
     manager, tool = ("opafm", "opainfo") if port.fabric == "Omni-Path" else ("opensm", "ibstat")
     if port.state in ("INIT", "ARMED"):
         cure = f"The link is up but not configured: ask for the subnet manager ({manager}) to run"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from hvdnb.system.versions import version_numbers
-from hvdnb.tools.doctor.facts import Host
+from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding, name_hosts
 
 _COMPARED = ("Python", "hvdnb", "TensorFlow", "Keras", "Horovod", "mpi4py", "MPI", "NCCL")
@@ -15,7 +15,7 @@ _REMEDY = (
 )
 
 
-def judge_versions(notebook: Host, workers: Sequence[Host]) -> Iterator[Finding]:
+def judge_versions(notebook: HostFacts, workers: Sequence[HostFacts]) -> Iterator[Finding]:
     everyone = [notebook, *workers]
     differing = [name for name in _COMPARED if len(_hosts_by_version(name, everyone)) > 1]
     for name in differing:
@@ -37,7 +37,7 @@ def judge_versions(notebook: Host, workers: Sequence[Host]) -> Iterator[Finding]
         yield Finding("versions", "ok", detail, hosts=tuple(host.name for host in everyone))
 
 
-def _hosts_by_version(name: str, hosts: Sequence[Host]) -> dict[str, list[str]]:
+def _hosts_by_version(name: str, hosts: Sequence[HostFacts]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for host in hosts:
         if version := host.software.versions.get(name):
