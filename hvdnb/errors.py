@@ -2,6 +2,28 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+
+class EndReason(StrEnum):
+    """Why a cluster has ended. Code decides by this, and never by the words that users read."""
+
+    STOPPED = "stopped"
+    KERNEL_ENDED = "kernel ended"
+    IDLE = "idle"
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "time limit"
+    # A scheduler took the machines away, as by preemption or at a memory limit.
+    EVICTED = "evicted"
+    NO_ANSWER = "no answer"
+    HOST_LOST = "host lost"
+    WORKER_DIED = "worker died"
+    FAILED = "failed"
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether somebody meant it, or it would only happen again."""
+        return self in (self.STOPPED, self.KERNEL_ENDED, self.IDLE, self.CANCELLED, self.TIME_LIMIT)
 
 
 class _WithoutTraceback:
@@ -11,7 +33,21 @@ class _WithoutTraceback:
 
 
 class HvdnbError(_WithoutTraceback, Exception):
-    """Base of every error that hvdnb raises on purpose."""
+    """Base of every error that hvdnb raises on purpose.
+
+    Its text is `cause` and then `notebook_advice`, which a batch job leaves out.
+    """
+
+    def __init__(self, *args: object, notebook_advice: str = "") -> None:
+        super().__init__(*args)
+        self.notebook_advice = notebook_advice
+
+    @property
+    def cause(self) -> str:
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return self.cause + self.notebook_advice
 
 
 class UsageError(HvdnbError, ValueError):
@@ -25,12 +61,20 @@ class SetupError(HvdnbError):
 class ClusterError(HvdnbError):
     """The workers did not start, are not running, or were lost."""
 
+    def __init__(
+        self, *args: object, reason: EndReason = EndReason.FAILED, notebook_advice: str = ""
+    ) -> None:
+        super().__init__(*args, notebook_advice=notebook_advice)
+        self.reason = reason
+
 
 class CellError(HvdnbError):
     """Code failed on the workers, which keep their variables. `ranks` are the first cause."""
 
-    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, ranks: Sequence[int] = (), *, notebook_advice: str = ""
+    ) -> None:
+        super().__init__(message, notebook_advice=notebook_advice)
         self.ranks = list(ranks)
 
 

@@ -9,13 +9,16 @@ import zmq
 
 from hvdnb.agent.agent import Agent
 from hvdnb.agent.inventory import local_interfaces
-from hvdnb.agent.ticket import LOOPBACK, NAME_VARIABLE, TICKET_VARIABLE, Message, Ticket
+from hvdnb.agent.messages import Knock, Welcome
+from hvdnb.agent.ticket import LOOPBACK, NAME_VARIABLE, TICKET_VARIABLE, UNREACHABLE_STATUS, Ticket
+from hvdnb.protocol import codec
+from hvdnb.protocol.codec import PROTOCOL_VERSION
 
 _HEAD_START_MILLISECONDS = 300
 _PATIENCE_MILLISECONDS = 15_000
 
 
-def _call_coordinator(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Message]:
+def _call_coordinator(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Welcome]:
     """Tries all of the coordinator's addresses, each with a head start on the next."""
     if ticket.coordinator_host == socket.gethostname():
         addresses = list(ticket.ports)
@@ -26,18 +29,20 @@ def _call_coordinator(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Messa
     for address in addresses:
         call = ticket.connect(address)
         calls[call] = address
-        call.send_json({"type": "knock"})
+        call.send_string(codec.encode(Knock(PROTOCOL_VERSION)))
         poller.register(call, zmq.POLLIN)
         is_last = address == addresses[-1]
         for line, _ in poller.poll(_PATIENCE_MILLISECONDS if is_last else _HEAD_START_MILLISECONDS):
             for other in calls.keys() - {line}:
                 other.close()
-            return line, calls[line], line.recv_json()
-    sys.exit(
+            return line, calls[line], codec.decode(line.recv(), Welcome)
+    print(
         f"{name} cannot connect to the notebook's host, {ticket.coordinator_host}, at "
         f"{', '.join(addresses) or 'any address'}. Let the firewall accept the hosts' connections, "
-        "choose another network with --interface, or run the notebook on one of the hosts."
+        "choose another network with --interface, or run the notebook on one of the hosts.",
+        file=sys.stderr,
     )
+    sys.exit(UNREACHABLE_STATUS)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Does the coordinator's work on one host, and leaves nothing behind when the coordinator goes."""
 
-import json
 import os
 import re
 import shutil
@@ -10,27 +9,29 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import zmq
 
+from hvdnb.agent import messages
+from hvdnb.agent.messages import Message, Topic
 from hvdnb.agent.nameless_user import make_up_user
 from hvdnb.agent.relay import Relay, daemon_command
 from hvdnb.agent.survey import make_host_folder, survey
-from hvdnb.agent.ticket import Message
 from hvdnb.agent.usage import Meter
 from hvdnb.config.batch_mode import SAVE_SECONDS, is_batch_job
-from hvdnb.config.spec import ClusterSpec
-from hvdnb.errors import HvdnbError
+from hvdnb.errors import EndReason, HvdnbError
 from hvdnb.placement.claims import Claims, with_claims
-from hvdnb.placement.layout import Placement
-from hvdnb.protocol.cluster_folder import KEY_FOLDER, write_privately
-from hvdnb.protocol.events import FIRST_CAUSE_FILE, LAST_WORDS
+from hvdnb.protocol import codec
+from hvdnb.protocol.cluster_folder import KEY_FOLDER
+from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending
 from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.protocol.worker_config import CONFIG_FILE, FOLDER_VARIABLE
 from hvdnb.system.children import Child
+from hvdnb.system.files import write_privately
+from hvdnb.system.logs import LOG_FILE, log, log_to_folder
 from hvdnb.system.processes import adopt_orphans, kill_descendants
 from hvdnb.toolchain.mpi.guard import guard_settings
 from hvdnb.toolchain.mpi.mpiexec import outside_any_job
@@ -46,10 +47,15 @@ _STEP_VARIABLES = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_GTIDS", "SLURM_NTASKS
 
 
 class _Leaving(Exception):
-    """With the reason, unless the coordinator knows it."""
+    """With the ending, unless the coordinator knows it."""
+
+    def __init__(self, text: str = "", reason: EndReason = EndReason.FAILED) -> None:
+        self.ending = Ending(reason, text) if text else None
 
 
 class Agent:
+    """Answers the coordinator's messages, and watches the processes that it starts for them."""
+
     def __init__(self, line: zmq.Socket, name: str, coordinator_address: str) -> None:
         self._line = line
         self._hung_up = line.get_monitor_socket(zmq.EVENT_DISCONNECTED)
@@ -57,15 +63,18 @@ class Agent:
         self._coordinator_address = coordinator_address
         self._children: dict[Child, str] = {}
         self._ended_at: dict[Child, float] = {}
+        self._mpi_launcher: Child | None = None
         self._relay: Relay | None = None
+        # On another host than the coordinator's: how much of the log that has got.
+        self._log_sent: int | None = None
         self._ranks: list[int] = []
         self._signal: int | None = None
 
-    def run(self, cluster_folder: Path, welcome: Message) -> None:
+    def run(self, cluster_folder: Path, welcome: messages.Welcome) -> None:
         adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(number, lambda number, _: setattr(self, "_signal", number))
-        with self._tidy_folder(None if welcome["is_remote"] else cluster_folder) as self._folder:
+        with self._tidy_folder(None if welcome.is_remote else cluster_folder) as self._folder:
             self._introduce(welcome)
             while True:
                 self._pump()
@@ -75,14 +84,21 @@ class Agent:
         folder = shared or make_host_folder()
         try:
             yield folder
-        except (_Leaving, HvdnbError) as error:
-            reason = str(error) if isinstance(error, _Leaving) else f"{self._name}: {error}"
+        except _Leaving as leaving:
+            ending = leaving.ending
+        except HvdnbError as error:
+            ending = Ending(EndReason.FAILED, f"{self._name}: {error}")
         except Exception:
-            reason = f"hvdnb failed on {self._name}:\n{traceback.format_exc()}"
+            text = f"hvdnb failed on {self._name}:\n{traceback.format_exc()}"
+            ending = Ending(EndReason.FAILED, text)
         try:
+            log.info(
+                "leaving: %s", ending.reason if ending else "the coordinator stops or has gone"
+            )
+            self._send_log()
             saved = [] if shared else self._ranks
             logs = {rank: RankFiles(folder, rank).log_tail(_SAVED_LOG_BYTES)[0] for rank in saved}
-            self._send("leaving", reason=reason, logs=logs)
+            self._send(messages.Leaving(ending, logs))
             if is_batch_job():
                 self._let_ranks_save(folder)
             # Asked first, MPI removes its shared-memory files, and workers close theirs.
@@ -92,10 +108,10 @@ class Agent:
                 child.wait(_EXIT_SECONDS)
         finally:
             kill_descendants()
-            cause = folder / FIRST_CAUSE_FILE
-            first_cause = cause.read_text() if cause.exists() else self._init_failure(folder)
+            first_cause = self._first_cause(folder)
+            self._send_log()
             shutil.rmtree(folder / KEY_FOLDER if shared else folder, ignore_errors=True)
-            self._send("gone", first_cause=first_cause)
+            self._send(messages.Gone(first_cause))
             zmq.Context.instance().destroy(linger=1000)
 
     def _let_ranks_save(self, folder: Path) -> None:
@@ -104,24 +120,27 @@ class Agent:
         give_up_at = time.monotonic() + SAVE_SECONDS
         waits = any(files.is_busy() for files in ranks)  # Their signal may still be on its way.
         while waits and time.monotonic() < give_up_at:
-            self._send("saving")
+            self._send(messages.Saving())
             time.sleep(_SAVING_POLL_SECONDS)
             waits = any(files.may_be_saving() for files in ranks)
 
-    def _introduce(self, welcome: Message) -> None:
-        self._send("here", name=self._name)
+    def _introduce(self, welcome: messages.Welcome) -> None:
+        self._send(messages.Here(self._name))
         notes = []
-        os.environ.update(welcome["environment"])
+        os.environ.update(welcome.environment)
+        log_to_folder(self._folder, "agent")
+        self._log_sent = 0 if welcome.is_remote else None
+        log.info("reached the coordinator at %s as %s", self._coordinator_address, self._name)
         try:
-            os.chdir(welcome["working_folder"])
+            os.chdir(welcome.working_folder)
         except OSError:
             notes.append(
-                f"{self._name} has no folder {welcome['working_folder']}, so its workers run in "
+                f"{self._name} has no folder {welcome.working_folder}, so its workers run in "
                 f"{os.getcwd()}, without the files beside the notebook."
             )
-        self._spec = ClusterSpec.from_options(welcome["spec"])
+        self._spec = welcome.spec
         own = sysconfig.get_python_version()
-        if (notebooks := welcome.get("python", own)) != own and not self._spec.container:
+        if (notebooks := welcome.python) != own and not self._spec.container:
             notes.append(
                 f"The workers have Python {own}, and the notebook has {notebooks}. Cells work, but "
                 "functions and classes sent between them may crash. Use the same version."
@@ -137,7 +156,7 @@ class Agent:
             )
         self._claims = Claims()
         inventory = replace(inventory, topology=with_claims(inventory.topology))
-        self._send("inventory", inventory=asdict(inventory), notes=notes)
+        self._send(messages.Surveyed(inventory, notes))
 
     def _output_of(self, command: list[str]) -> str:
         child = self._start(command, "", os.environ.copy())
@@ -158,11 +177,21 @@ class Agent:
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
         self._children[child] = role
+        log.info("started %s as process %d", command[0], child.process.pid)
         return child
 
-    def _send(self, type: str, **fields: Any) -> None:
+    def _send(self, message: Message) -> None:
         with suppress(zmq.Again):  # The coordinator has gone.
-            self._line.send_json({"type": type, **fields}, zmq.NOBLOCK)
+            self._line.send_string(codec.encode(message), zmq.NOBLOCK)
+
+    def _send_log(self) -> None:
+        if self._log_sent is None:
+            return
+        with suppress(OSError), open(self._folder / LOG_FILE, "rb") as file:
+            file.seek(self._log_sent)
+            if lines := file.read():
+                self._log_sent += len(lines)
+                self._send(messages.LogLines(lines.decode(errors="replace")))
 
     def _pump(self) -> None:
         outputs = [child.descriptor for child in self._children if child.is_open]
@@ -176,20 +205,20 @@ class Agent:
             self._watch(child, role)
         if self._relay and self._relay.descriptor in ready:
             for host, text in self._relay.requests():
-                self._send("daemon", host=host, text=text)
+                self._send(messages.StartDaemon(host, text))
+        self._send_log()
         if self._line in ready:
-            order = json.loads(self._line.recv())
-            getattr(self, f"_on_{order.pop('type')}")(**order)
+            self._handle(codec.decode(self._line.recv(), messages.ToAgent))
         elif self._hung_up in ready:
             raise _Leaving
 
     def _watch(self, child: Child, role: str) -> None:
         status = child.process.poll()
         if output := child.read():
-            self._send("output", text=output)
+            self._send(messages.ChildOutput(output))
             for line in child.tail.split("\n")[:-1]:
-                if line.startswith(LAST_WORDS):
-                    raise _Leaving(json.loads(line.removeprefix(LAST_WORDS)))
+                if ending := Ending.from_line(line):
+                    raise _Leaving(ending.text, ending.reason)
         if not role or status is None:
             return
         # A daemon's mpiexec has more to say. After an abort, though, Intel's waits for the relay.
@@ -197,8 +226,14 @@ class Agent:
             time.monotonic()
             > self._ended_at.setdefault(child, time.monotonic()) + _DAEMON_GRACE_SECONDS
         )
-        if status or has_waited or role.startswith("The MPI launcher"):
+        if status or has_waited or child is self._mpi_launcher:
             raise _Leaving(f"{role} exited with status {status}:\n{child.words}")
+
+    def _first_cause(self, folder: Path) -> Ending | None:
+        if (folder / FIRST_CAUSE_FILE).exists():
+            return Ending(EndReason.WORKER_DIED, (folder / FIRST_CAUSE_FILE).read_text())
+        text = self._init_failure(folder)
+        return Ending(EndReason.FAILED, text) if text else None
 
     def _init_failure(self, folder: Path) -> str | None:
         """Hydra kills all ranks when one aborts, so no sentinel can tell of it."""
@@ -211,53 +246,57 @@ class Agent:
                     )
         return None
 
-    def _on_prepare(
-        self, orders: Message, defaults: dict[str, str], settings: dict[str, str], peers: list[str]
-    ) -> None:
-        placements = [Placement(**fields) for fields in orders["placements"].values()]
+    def _handle(self, message: messages.ToAgent) -> None:
+        if not isinstance(message, messages.Ping):
+            log.debug("got %s", type(message).__name__)
+        match message:
+            case messages.Prepare():
+                self._prepare(message.plan)
+            case messages.WriteFile():
+                write_privately(self._folder / message.name, message.text)
+            case messages.StartMpiexec():
+                self._start_mpiexec(message.command, message.needs_relay)
+            case messages.StartDaemon():
+                command = daemon_command(message.text, self._mpiexec)
+                self._start(command, f"MPI's daemon on {self._name}", self._environment)
+            case messages.Ask():
+                self._send(messages.Answer(message.rank, self._answer(message), message.asker))
+            case messages.Stop():
+                raise _Leaving
+
+    def _prepare(self, plan: messages.HostPlan) -> None:
+        placements = list(plan.config.placements.values())
         self._claims.take(placements, pinned=not self._spec.no_bind)
-        self._mpiexec = orders["mpiexec"]
+        self._mpiexec = plan.config.mpiexec
         self._meter = Meter(self._folder, placements)
         self._ranks = [placement.rank for placement in placements]
-        orders["job_variables"] = {
+        job_variables = {
             name: value
             for name, value in os.environ.items()
             if name.startswith("SLURM_") and name not in _STEP_VARIABLES
         }
-        self._on_file(CONFIG_FILE, json.dumps(orders))
-        self._environment = defaults | outside_any_job(os.environ) | settings
-        self._environment |= guard_settings(peers) | {FOLDER_VARIABLE: str(self._folder)}
+        config = replace(plan.config, job_variables=job_variables)
+        write_privately(self._folder / CONFIG_FILE, codec.encode(config))
+        self._environment = plan.defaults | outside_any_job(os.environ) | plan.settings
+        self._environment |= guard_settings(plan.peers) | {FOLDER_VARIABLE: str(self._folder)}
 
-    def _on_file(self, name: str, text: str) -> None:
-        write_privately(self._folder / name, text)
-
-    def _on_mpiexec(self, command: list[str], needs_relay: bool) -> None:
+    def _start_mpiexec(self, command: list[str], needs_relay: bool) -> None:
         environment = self._environment.copy()
         if needs_relay:
             self._relay = Relay(self._folder)
             environment["PATH"] = f"{environment.get('PATH', os.defpath)}:{self._relay.folder}"
-        self._start(command, "The MPI launcher", environment)
+        self._mpi_launcher = self._start(command, "The MPI launcher", environment)
 
-    def _on_daemon(self, text: str) -> None:
-        command = daemon_command(text, self._mpiexec)
-        self._start(command, f"MPI's daemon on {self._name}", self._environment)
-
-    def _on_ask(self, asker: str, operation: str, rank: int, size: int = 0) -> None:
-        answer: Any = None
-        files = RankFiles(self._folder, rank)
+    def _answer(self, question: messages.Ask) -> Any:
+        files = RankFiles(self._folder, question.rank)
         with suppress(OSError):
-            if operation == "interrupt":
-                files.process().signal(signal.SIGINT)
-            elif operation == "stack":
-                answer = files.stack_by_signal()
-            elif operation == "usage":
-                answer = [asdict(usage) for usage in self._meter.read()]
-            else:
-                answer = [*files.log_tail(size), str(files.log)]
-        self._send("answer", asker=asker, rank=rank, answer=answer)
-
-    def _on_ping(self) -> None:
-        """That it could be sent tells the coordinator all it wants to know."""
-
-    def _on_stop(self) -> None:
-        raise _Leaving
+            match question.operation:
+                case Topic.INTERRUPT:
+                    files.process().signal(signal.SIGINT)
+                case Topic.STACK:
+                    return files.stack_by_signal()
+                case Topic.USAGE:
+                    return list(self._meter.read())
+                case Topic.LOG:
+                    return [*files.log_tail(question.size), str(files.log)]
+        return None

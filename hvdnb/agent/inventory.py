@@ -1,17 +1,17 @@
 """What a host has. Run as a program, it prints the software that a container has."""
 
-import json
 import socket
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 from ipaddress import IPv4Interface
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from hvdnb.placement.topology import Topology
+from hvdnb.protocol import codec
+from hvdnb.protocol.codec import PROTOCOL_VERSION
 from hvdnb.toolchain import Mpi, find_mpi
 from hvdnb.toolchain.environment import installed_horovod
 
@@ -20,23 +20,25 @@ SOFTWARE_LINE = "hvdnb-software: "
 
 @dataclass(frozen=True)
 class Software:
+    """What one Python environment has installed."""
+
     hvdnb: str
     python: str
     has_horovod: bool
     mpi: Mpi
+    protocol: int = 1
 
     @classmethod
     def here(cls, mpiexec: str | None) -> "Software":
         has_horovod = installed_horovod() is not None
-        return cls(metadata.version("hvdnb"), sys.executable, has_horovod, find_mpi(mpiexec))
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Software":
-        return replace(cls(**fields), mpi=Mpi(**fields["mpi"]))
+        mpi = find_mpi(mpiexec)
+        return cls(metadata.version("hvdnb"), sys.executable, has_horovod, mpi, PROTOCOL_VERSION)
 
 
 @dataclass(frozen=True)
 class Inventory:
+    """What an agent has found on its host."""
+
     hostname: str
     # Private to the cluster, for its workers' configuration and logs.
     folder: str
@@ -51,16 +53,6 @@ class Inventory:
     # The command that enters the container, and what is in there.
     container: list[str]
     container_software: Software | None
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Inventory":
-        inside = fields["container_software"]
-        parts: dict[str, Any] = {
-            "topology": Topology.from_json(fields["topology"]),
-            "software": Software.from_json(fields["software"]),
-            "container_software": inside and Software.from_json(inside),
-        }
-        return cls(**fields | parts)
 
 
 def local_interfaces() -> dict[str, str]:
@@ -86,4 +78,4 @@ def has_fabric() -> bool:
 
 
 if __name__ == "__main__":
-    print(SOFTWARE_LINE + json.dumps(asdict(Software.here(None))))
+    print(SOFTWARE_LINE + codec.encode(Software.here(None)))

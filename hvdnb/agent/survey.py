@@ -1,6 +1,5 @@
 """Makes a host's private folder, and takes its inventory."""
 
-import json
 import os
 import re
 import socket
@@ -21,6 +20,7 @@ from hvdnb.agent.inventory import (
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, UsageError
 from hvdnb.placement.topology import Topology, local_topology
+from hvdnb.protocol import codec
 from hvdnb.system.processes import python_command
 from hvdnb.toolchain.mpi.guard import build_guard_library, guard_library
 
@@ -78,7 +78,7 @@ def _software_inside(
     output = run([*container, *python_command("hvdnb.agent.inventory")[1:]])
     for line in output.splitlines():
         if line.startswith(SOFTWARE_LINE):
-            return Software.from_json(json.loads(line.removeprefix(SOFTWARE_LINE)))
+            return codec.decode(line.removeprefix(SOFTWARE_LINE), Software)
     words = re.sub(r"\x1b\[[0-9;]*m", "", output).strip()[-1500:]
     if not re.search(rf"Traceback|No module named|{re.escape(container[-1])}", words):
         raise ClusterError(f"Apptainer fails:\n{words}\nTry --container-args=--userns.")

@@ -1,10 +1,11 @@
 """How an agent or a notebook reaches the coordinator: JSON over ZeroMQ, encrypted with CURVE."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Any
+import os
 
 import zmq
+from msgspec import Struct, field
+
+from hvdnb.protocol import codec
 
 # Holds the ticket where standard input cannot.
 TICKET_VARIABLE = "HVDNB_TICKET"
@@ -13,27 +14,26 @@ NAME_VARIABLE = "HVDNB_HOST_NAME"
 LOOPBACK = "127.0.0.1"
 # A host that has been silent for this long is lost.
 SILENCE_SECONDS = 20
+# The exit status of an agent that cannot reach the coordinator.
+UNREACHABLE_STATUS = os.EX_UNAVAILABLE
 
-Message = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(Struct, frozen=True):
     """Whoever holds it can run code on the hosts, so it is in no command line, log or dry run."""
 
     key: str
-    coordinator_host: str
+    coordinator_host: str = field(name="keeper_host")  # As earlier releases have stored it.
     # By address, loopback first and then the likeliest.
     ports: dict[str, int]
     # What the launcher calls the agent's host, unless the scheduler says so itself.
     name: str | None = None
 
     def encode(self) -> str:
-        return json.dumps(asdict(self))
+        return codec.encode(self)
 
     @classmethod
     def decode(cls, text: str) -> "Ticket":
-        return cls(**json.loads(text))
+        return codec.decode(text, cls)
 
     def connect(self, address: str) -> zmq.Socket:
         socket: zmq.Socket = zmq.Context.instance().socket(zmq.DEALER)

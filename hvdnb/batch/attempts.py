@@ -10,21 +10,21 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.cluster import Cluster
 from hvdnb.client.job import Job
 from hvdnb.client.runner import Unresponsive
 from hvdnb.config.batch_mode import BATCH_VARIABLE, SAVE_SECONDS
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, HvdnbError, Interrupted
+from hvdnb.protocol.requests import Interrupt
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-# Somebody meant these, or they would happen again.
-_DELIBERATE_ENDS = ("were stopped", "was cancelled", "time limit", "its deadline")
 _VERDICT_SECONDS = 30.0
 
 
 class BatchCluster(Cluster):
+    """Workers that nobody watches: they save when asked to stop, and are not replaced unasked."""
+
     has_run = _was_asked_to_stop = False
 
     def __init__(self, spec: ClusterSpec) -> None:
@@ -36,7 +36,7 @@ class BatchCluster(Cluster):
         runner, self._was_asked_to_stop = self._runner, True
         if not (runner and (job := runner.job) and not job.done.is_set()):
             return False
-        runner.connection.send(range(self.size), "interrupt", urgent=True, job=job.id)
+        runner.connection.send(range(self.size), Interrupt(job.id))
         return True
 
     def _start(self) -> None:
@@ -61,6 +61,8 @@ class BatchCluster(Cluster):
 
 
 class Attempts:
+    """The clusters of one batch job, and the signals that end it."""
+
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
         self._clusters: list[BatchCluster] = []
@@ -84,7 +86,7 @@ class Attempts:
             except HvdnbError as error:
                 if self._signal:
                     break
-                error.args = (without_notebook_advice(error),)
+                error.notebook_advice = ""
                 if restarts == self._max_restarts or not self._is_loss(error):
                     raise
                 _say(f"{error}\nhvdnb: restart {restarts + 1} of {self._max_restarts}")
@@ -100,11 +102,10 @@ class Attempts:
             raise KeyboardInterrupt
 
     def _is_loss(self, error: HvdnbError) -> bool:
-        first_line = str(error).partition("\n")[0]
         return (
             isinstance(error, ClusterError)
             and any(cluster.has_run for cluster in self._clusters)
-            and not any(words in first_line for words in _DELIBERATE_ENDS)
+            and not error.reason.is_deliberate
         )
 
     def _stop_workers(self) -> None:

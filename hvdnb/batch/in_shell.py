@@ -116,7 +116,7 @@ def _run_cell(shell: _Shell, cell: NotebookCell) -> bool:
         raise error
     if error is None:
         return True
-    reason = error if isinstance(error, HvdnbError) else f"{type(error).__name__}: {error}"
+    reason = error.cause if isinstance(error, HvdnbError) else f"{type(error).__name__}: {error}"
     if not cell.may_fail:
         raise CellError(f"cell {cell.number}: {reason}")
     print(reason)

@@ -23,6 +23,7 @@ RANK_OPTIONS = (
     "no_bind",
     "env",
     "fusion_threshold",
+    "framework",
     "strategy",
     "legacy_keras",
     "seed",

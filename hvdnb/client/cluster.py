@@ -16,6 +16,7 @@ from hvdnb.config.values import name_ranks, parse_indices
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
+from hvdnb.protocol.requests import Call, Pull, Push, RunCell
 
 
 class Cluster:
@@ -119,10 +120,10 @@ class Cluster:
         with self._turn() as runner:
             if callable(code):
                 chosen = self._ranks(ranks)
-                runner.submit("call", chosen, runner.upload(0, {"call": (code, args, kwargs)}))
+                runner.submit(Call, chosen, runner.upload(0, {"call": (code, args, kwargs)}))
             else:
                 chosen = self._ranks(ranks)
-                runner.submit("cell", chosen, source=code, name="Code", keep_value=True)
+                runner.submit(RunCell, chosen, source=code, name="Code", keep_value=True)
             self._after_job = lambda job: [v for each in runner.results(job) for v in each.values()]
             return None if background else self.wait()
 
@@ -158,7 +159,7 @@ class Cluster:
         with self._turn() as runner:
             for rank, part in enumerate(parts):
                 runner.upload(rank, part)
-            runner.submit("push", range(self.size))
+            runner.submit(Push, range(self.size))
             self._follow()
 
     def gather(self, name: str) -> Any:
@@ -183,7 +184,7 @@ class Cluster:
     def _topology(self) -> Topology:
         """Of the first host."""
         topologies = self._started().connection.record.state().topologies
-        return Topology.from_json(topologies[self._placements[0].host])
+        return topologies[self._placements[0].host]
 
     def _names_starting_with(self, text: str) -> list[str]:
         return inspection.names_starting_with(self._alive().connection, text)
@@ -209,8 +210,8 @@ class Cluster:
 
     def _alive(self) -> Runner:
         runner = self._started()
-        if reason := runner.connection.record.why_ended():
-            raise ClusterError(f"{reason}\nUse %hvd restart for new workers.")
+        if ending := runner.connection.record.ending():
+            raise ending.as_error(notebook_advice="\nUse %hvd restart for new workers.")
         return runner
 
     @contextmanager
@@ -224,7 +225,7 @@ class Cluster:
             print(f"hvdnb: the background cell: {stopped}", file=sys.stderr, flush=True)
         except CellError as error:
             remark = "That was the background cell. This one has not run; run it again."
-            raise CellError(f"{error}\n{remark}", error.ranks) from None
+            raise CellError(f"{error.cause}\n{remark}", error.ranks) from None
         runner.take_turn()
         try:
             yield runner
@@ -251,7 +252,7 @@ class Cluster:
             self._push(cell.inputs, chosen)
         with self._turn() as runner:
             arguments = {"source": cell.source, "name": cell.name, "timeline": bool(cell.timeline)}
-            job = runner.submit("cell", chosen, None, show, keep_value=False, **arguments)
+            job = runner.submit(RunCell, chosen, None, show, keep_value=False, **arguments)
             job.checks_drift, job.timeline = cell.checks_drift, cell.timeline
             if outputs:
                 self._after_job = lambda _: cell.deliver(self._pull(outputs, chosen[0])[0])
@@ -266,12 +267,12 @@ class Cluster:
 
     def _push(self, values: dict[str, Any], ranks: Ranks) -> None:
         with self._turn() as runner:
-            runner.submit("push", self._ranks(ranks), runner.upload(0, values))
+            runner.submit(Push, self._ranks(ranks), runner.upload(0, values))
             self._follow()
 
     def _pull(self, names: list[str], ranks: Ranks) -> list[dict[str, Any]]:
         with self._turn() as runner:
-            runner.submit("pull", self._ranks(ranks), names=names)
+            runner.submit(Pull, self._ranks(ranks), names=names)
             return runner.results(self._follow())
 
     def _follow(self) -> Job:

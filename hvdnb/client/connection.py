@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any
 
-from hvdnb.client.link import Link, Listener, Reply, connection_file
+from hvdnb.client.link import Link, Listener, connection_file
 from hvdnb.client.registry import Record
-from hvdnb.errors import ClusterError, UsageError
+from hvdnb.errors import ClusterError
 from hvdnb.protocol.events import Event
+from hvdnb.protocol.requests import Hello, Reply, Request, WorkerInfo
 from hvdnb.system.error_hints import explain
 
 _ATTACH_SECONDS = 20
@@ -18,6 +18,8 @@ _POLL_SECONDS = 0.05
 
 
 class Connection:
+    """Sends requests to ranks. It is made once all of them have answered."""
+
     def __init__(
         self, record: Record, show_stage: Callable[[str], None], patience: float = _ATTACH_SECONDS
     ) -> None:
@@ -40,6 +42,7 @@ class Connection:
         try:
             self._await(lambda: len(self._link.engines()) >= self.size)
             self._greet()
+            record.log.info("connected to %d workers", self.size)
         except BaseException:
             self.close()
             raise
@@ -48,32 +51,27 @@ class Connection:
         self._link.close(linger=0)
 
     def check_alive(self) -> None:
-        if reason := self.record.why_ended():
-            lines = [reason, explain(reason), f"The logs are in {self.record.folder}"]
-            raise ClusterError("\n".join(filter(None, lines)))
+        if ending := self.record.ending():
+            lines = [ending.text, explain(ending.text), f"The logs are in {self.record.folder}"]
+            raise ClusterError("\n".join(filter(None, lines)), reason=ending.reason)
 
     def send(
-        self, ranks: Iterable[int], operation: str, /, urgent: bool = False, **arguments: Any
+        self, ranks: Iterable[int], request: Request[Reply], buffers: Sequence[memoryview] = ()
     ) -> list[Future[Reply]]:
-        buffers = arguments.pop("buffers", ())
         engines = [self._engines[rank] for rank in ranks]
-        return self._link.request(engines, operation, arguments, buffers, urgent)
+        self.record.log.debug("sending %s to %d ranks", type(request).__name__, len(engines))
+        return self._link.request(engines, request, buffers)
 
     def result(self, future: Future[Reply]) -> Reply:
         while not wait([future], _POLL_SECONDS).done:
             self.check_alive()
-        content, buffers = future.result()
-        if "refused" in content:
-            raise UsageError(content["refused"])
-        if "crashed" in content:
-            raise ClusterError(f"A worker failed inside hvdnb:\n{content['crashed']}")
-        return content, buffers
+        return future.result()
 
-    def ask_all(self, operation: str, seconds: float) -> list[dict[str, Any] | None]:
-        """Each rank's answer, or None where native code holds the GIL."""
-        futures = self.send(range(self.size), operation, urgent=True)
+    def ask_all(self, request: Request[Reply], seconds: float) -> list[Reply | None]:
+        """Each rank's reply to an urgent request, or None where native code holds the GIL."""
+        futures = self.send(range(self.size), request)
         wait(futures, seconds)
-        return [self.result(future)[0] if future.done() else None for future in futures]
+        return [future.result() if future.done() else None for future in futures]
 
     def _hear(self, job: str, rank: int, event: Event) -> None:
         self._heard.add(rank)
@@ -90,25 +88,19 @@ class Connection:
     def _greet(self) -> None:
         engines = self._link.engines()
         # A new subscription takes a moment, and a new engine drops what comes too early.
-        futures: Sequence[Future[Reply]] = ()
+        futures: Sequence[Future[WorkerInfo]] = ()
 
         def all_answer() -> bool:
             nonlocal futures
             subscribed = len(self._heard) == self.size
-            futures = self._link.request(engines, "hello", urgent=True)
+            futures = self._link.request(engines, Hello())
             return not wait(futures, 1.0).not_done and subscribed
 
         self._await(all_answer)
-        answers = zip(engines, (self.result(future)[0] for future in futures), strict=True)
-        by_rank = sorted(answers, key=lambda answer: answer[1]["rank"])
+        answers = zip(engines, map(self.result, futures), strict=True)
+        by_rank = sorted(answers, key=lambda answer: answer[1].rank)
         self._engines = [engine for engine, _ in by_rank]
-        self.facts = [facts for _, facts in by_rank]
-        world = [(facts["rank"], facts["size"]) for facts in self.facts]
-        if world != [(rank, self.size) for rank in range(self.size)]:
-            raise ClusterError(
-                f"The workers do not form one world of {self.size}: (rank, size) is {world}. "
-                "Horovod and the launcher must use the same MPI; run `hvdnb setup --force`."
-            )
+        self.workers = [info for _, info in by_rank]
 
     def _await(self, condition: Callable[[], bool]) -> None:
         while not condition():

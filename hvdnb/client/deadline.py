@@ -5,6 +5,7 @@ import time
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
 from hvdnb.config.values import name_ranks
+from hvdnb.protocol.requests import Where
 
 # By now the supervisors have had their turn at every rank that can hear them.
 OUTSIDE_SIGNAL_SECONDS = 2.0
@@ -14,6 +15,8 @@ _TENSORFLOW_PATIENCE = 4
 
 
 class Deadline:
+    """Runs from a failure or an interrupt until the workers have to be replaced."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._began = time.monotonic()
@@ -31,7 +34,7 @@ class Deadline:
         elif elapsed >= OUTSIDE_SIGNAL_SECONDS and not self._signalled:
             self._signalled = True
             # Code that holds the GIL silences the supervisors, yet may still check for signals.
-            agents.ask(self._connection.record, list(self._busy()), "interrupt")
+            agents.interrupt(self._connection.record, self._busy())
         elif elapsed >= _WARN_SECONDS and not self._warned:
             self._warned, busy = True, self._busy()
             if busy and all(busy.values()):
@@ -46,9 +49,9 @@ class Deadline:
     def _busy(self) -> dict[int, bool]:
         """For each rank that still runs, whether it is inside TensorFlow."""
         return {
-            rank: bool(answer and answer["in_tensorflow"])
-            for rank, answer in enumerate(self._connection.ask_all("where", 0.3))
-            if not answer or answer["busy"]
+            rank: bool(answer and answer.in_tensorflow)
+            for rank, answer in enumerate(self._connection.ask_all(Where(), 0.3))
+            if not answer or answer.busy
         }
 
     def _name(self, busy: dict[int, bool]) -> str:

@@ -29,7 +29,7 @@ def diagnose(job: Job, notebook_names: Container[str] = ()) -> BaseException | N
         return None
     groups = group_ranks({rank: failure.report for rank, failure in causes.items()})
     first = next(iter(groups))
-    if len(groups) == 1 and first.startswith("UsageError: "):  # It has no line of the user's.
+    if len(groups) == 1 and all(failure.is_bare_usage_error for failure in causes.values()):
         return UsageError(f"{name_ranks(causes)}: {first.removeprefix('UsageError: ')}")
     message = "\n\n".join(f"{name_ranks(ranks)} failed:\n{text}" for text, ranks in groups.items())
     for name in sorted({failure.undefined_name or "" for failure in causes.values()}):
@@ -52,11 +52,11 @@ def _stall(job: Job) -> CellError:
         lines.append(f"{name_ranks(ranks)}: {state}")
     lines.append(
         "Every rank must make the same collective calls, in the same order. For uneven data, "
-        "use hvdnb.fit. The workers keep their variables."
+        "use hvdnb.fit."
     )
-    return CellError(
-        "\n".join(lines), [rank for rank in sorted(places) if places[rank] is not None]
-    )
+    waiting = [rank for rank in sorted(places) if places[rank] is not None]
+    advice = " The workers keep their variables."
+    return CellError("\n".join(lines), waiting, notebook_advice=advice)
 
 
 def drift_warnings(job: Job) -> list[str]:

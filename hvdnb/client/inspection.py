@@ -9,6 +9,7 @@ from hvdnb.client.diagnosis import group_ranks
 from hvdnb.config.values import format_duration, format_table, name_ranks
 from hvdnb.coordinator.state import State
 from hvdnb.placement.table import describe_placements
+from hvdnb.protocol.requests import Complete, FlushLog, Where
 
 
 def describe_job(state: State) -> str:
@@ -26,7 +27,7 @@ def status(connection: Connection, is_busy: bool) -> str:
     state = record.state()
     facts = [f"{size} worker{'s' * (size > 1)}", "busy" if is_busy else "ready"]
     facts += filter(None, [state.network and f"on {state.network}", describe_job(state)])
-    notes = [*state.notes, *(note for facts in connection.facts for note in facts["notes"])]
+    notes = [*state.notes, *(note for info in connection.workers for note in info.notes)]
     table = describe_placements(connection.placements, record.spec)
     return "\n".join([f"{record.name}: {', '.join(facts)}", table, *dict.fromkeys(notes)])
 
@@ -43,15 +44,16 @@ def cluster_table() -> str:
         )
         for record in registry.running()
     ]
-    header = ("name", "workers", "host", "started", "lives", "job" * any(row[-1] for row in rows))
+    has_jobs = any(row[-1] for row in rows)
+    header = ("name", "workers", "host", "started", "lives", "job" if has_jobs else "")
     return format_table([header, *rows]) if rows else "No cluster of yours is running."
 
 
 def stacks(connection: Connection) -> str:
-    answers = dict(enumerate(connection.ask_all("where", 1.0)))
+    answers = dict(enumerate(connection.ask_all(Where(), 1.0)))
     silent = [rank for rank, answer in answers.items() if not answer]
-    outside = agents.ask(connection.record, silent, "stack")
-    by_rank = {rank: a["stack"] if a else outside.get(rank) for rank, a in answers.items()}
+    outside = agents.read_stacks(connection.record, silent)
+    by_rank = {rank: a.stack if a else outside.get(rank) for rank, a in answers.items()}
     return "\n".join(
         f"{name_ranks(group)}:\n{stack or '  (the host does not answer)'}"
         for stack, group in group_ranks(by_rank).items()
@@ -60,13 +62,13 @@ def stacks(connection: Connection) -> str:
 
 def names_starting_with(connection: Connection, text: str) -> list[str]:
     """On rank 0. A key press does not wait for a busy worker."""
-    (future,) = connection.send([0], "complete", urgent=True, text=text)
-    return connection.result(future)[0]["names"] if wait([future], 1.0).done else []
+    (future,) = connection.send([0], Complete(text))
+    return connection.result(future).names if wait([future], 1.0).done else []
 
 
 def log(connection: Connection, rank: int, lines: int | None) -> str:
     if connection.record.why_ended() is None:
-        connection.ask_all("flush_log", 0.5)
+        connection.ask_all(FlushLog(), 0.5)
     else:  # The other hosts hand their logs in as they leave.
         connection.record.await_end()
     return agents.read_log(connection.record, rank, lines)

@@ -11,18 +11,20 @@ from hvdnb.agent.usage import Usage
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
 from hvdnb.client.deadline import Deadline
-from hvdnb.client.link import Reply
 from hvdnb.client.merge import HOLD_SECONDS, Entry, Merger
 from hvdnb.client.tasks import Task
 from hvdnb.client.transcripts import Transcripts
 from hvdnb.errors import ClusterError
 from hvdnb.protocol.events import Event, Failed, Finished, Output, Progress, Stalled, WaitingFor
+from hvdnb.protocol.requests import Done, Interrupt
 
 _TICK_SECONDS = 0.05
 _TASKS_KEPT = 6
 
 
 class Job:
+    """Folds the ranks' events into one state, on a thread of its own."""
+
     def __init__(
         self, connection: Connection, id: str, ranks: Sequence[int], show: str | int = "merged"
     ) -> None:
@@ -44,7 +46,7 @@ class Job:
         # Set if the workers died, or had to be given up.
         self.loss: ClusterError | None = None
         self.unresponsive = ""
-        self.replies: list[Future[Reply]] = []
+        self.replies: list[Future[Done]] = []
         self.done = threading.Event()
         self._connection = connection
         self._inbox: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
@@ -155,7 +157,7 @@ class Job:
     def _send_interrupt(self) -> None:
         self.interrupts += 1
         self._deadline = self._deadline or Deadline(self._connection)
-        self._connection.send(range(self._connection.size), "interrupt", urgent=True, job=self.id)
+        self._connection.send(range(self._connection.size), Interrupt(self.id))
 
     def _check(self) -> None:
         self._connection.check_alive()

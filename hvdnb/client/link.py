@@ -13,10 +13,11 @@ import ipyparallel
 from ipyparallel.client.client import unpack_message
 from traitlets.log import get_logger
 
+from hvdnb.errors import HvdnbError
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
-from hvdnb.protocol.events import EVENT, REQUEST, Event, is_not_about_signing
+from hvdnb.protocol.events import EVENT, Event, is_not_about_signing
+from hvdnb.protocol.requests import REQUEST, Reply, Request, decode_reply, encode_request
 
-Reply = tuple[dict[str, Any], list[memoryview]]
 Listener = Callable[[str, int, Event], None]
 
 
@@ -25,9 +26,11 @@ def connection_file(folder: Path) -> Path:
 
 
 class Link(ipyparallel.Client):
+    """The sockets to one cluster's controller."""
+
     def __init__(self, folder: Path, listener: Listener) -> None:
         self._listener = listener
-        self._replies: dict[str, Future[Reply]] = {}
+        self._unanswered: dict[str, tuple[Request[Any], Future[Any]]] = {}
         logger: Any = get_logger()
         logger.addFilter(is_not_about_signing)
         try:
@@ -40,23 +43,17 @@ class Link(ipyparallel.Client):
         return list(self._engines.values())
 
     def request(
-        self,
-        engines: Sequence[str],
-        operation: str,
-        arguments: dict[str, Any] | None = None,
-        buffers: Sequence[memoryview] = (),
-        urgent: bool = False,
+        self, engines: Sequence[str], request: Request[Reply], buffers: Sequence[memoryview] = ()
     ) -> list[Future[Reply]]:
-        """An urgent request is answered also while the engine runs a job."""
-        content = {"operation": operation, "arguments": arguments or {}}
+        content = encode_request(request)
         messages = [self.session.msg(REQUEST, content) for _ in engines]
         futures: list[Future[Reply]] = [Future() for _ in engines]
 
         # On the IO thread, where no interrupt can leave some ranks without the request.
         def send() -> None:
-            stream = self._control_stream if urgent else self._mux_stream
+            stream = self._control_stream if request.is_urgent else self._mux_stream
             for engine, message, future in zip(engines, messages, futures, strict=True):
-                self._replies[message["msg_id"]] = future
+                self._unanswered[message["msg_id"]] = request, future
                 self.session.send(stream, message, ident=engine.encode(), buffers=list(buffers))
 
         self._io_loop.add_callback(send)
@@ -67,8 +64,14 @@ class Link(ipyparallel.Client):
 
     @unpack_message
     def _dispatch_reply(self, message: dict[str, Any]) -> None:
-        if future := self._replies.pop(message["parent_header"].get("msg_id"), None):
-            future.set_result((message["content"], message["buffers"]))
+        unanswered = self._unanswered.pop(message["parent_header"].get("msg_id"), None)
+        if unanswered is None:
+            return
+        request, future = unanswered
+        try:
+            future.set_result(decode_reply(request, message["content"], message["buffers"]))
+        except HvdnbError as error:
+            future.set_exception(error)
 
     _dispatch_single_reply = _dispatch_reply
 

@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakSet
 
 from hvdnb.client.registry import Record
-from hvdnb.protocol.cluster_folder import write_privately
+from hvdnb.system.files import write_privately
 from hvdnb.system.processes import ProcessId
 
 FORMAT = 1

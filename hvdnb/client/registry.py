@@ -1,6 +1,7 @@
 """This user's clusters: a private folder each, with a record, the keys and the logs."""
 
 import json
+import logging
 import secrets
 import shutil
 import signal
@@ -9,15 +10,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_state_path
 
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.coordinator.state import END_FILE, State
-from hvdnb.errors import ClusterError, UsageError, suggestion
-from hvdnb.protocol.cluster_folder import write_privately
+from hvdnb.coordinator.state import State
+from hvdnb.errors import ClusterError, EndReason, UsageError, suggestion
+from hvdnb.protocol.endings import END_FILE, Ending
+from hvdnb.system.files import write_privately
+from hvdnb.system.logs import log_to_folder
 from hvdnb.system.processes import ProcessId
 
 FORMAT = 1
@@ -31,6 +35,8 @@ _STOP_SECONDS = 90
 
 @dataclass(frozen=True)
 class Record:
+    """What is known of a cluster without connecting to it."""
+
     folder: Path
     name: str
     host: str
@@ -45,6 +51,11 @@ class Record:
         fields[_COORDINATOR_KEY] = fields.pop("coordinator")
         write_privately(self.folder / _RECORD_FILE, json.dumps(fields))
 
+    @cached_property
+    def log(self) -> logging.Logger:
+        """Writes to this cluster's log, since a notebook may have several."""
+        return log_to_folder(self.folder, "client", logging.Logger("hvdnb"))
+
     def state(self) -> State:
         return State.read(self.folder)
 
@@ -53,11 +64,17 @@ class Record:
         """A home folder may be shared with other hosts, whose process ids mean nothing here."""
         return self.host == socket.gethostname()
 
-    def why_ended(self) -> str | None:
+    def ending(self) -> Ending | None:
+        """None while it runs."""
         is_lost = self.is_here and not self.coordinator.is_alive()
-        with suppress(FileNotFoundError):
-            return (self.folder / END_FILE).read_text()
-        return "The workers' coordinator process has ended." if is_lost else None
+        ending = Ending.read(self.folder)
+        if is_lost and not ending:
+            return Ending(EndReason.FAILED, "The workers' coordinator process has ended.")
+        return ending
+
+    def why_ended(self) -> str | None:
+        ending = self.ending()
+        return ending.text if ending else None
 
     def ended_at(self) -> float:
         """For a cluster that has ended. After a killed coordinator, this is its start."""
@@ -74,6 +91,7 @@ class Record:
         """Returns when all of the cluster's processes are gone."""
         if not self.is_here:
             raise UsageError(f"{self.name} runs on {self.host}. Stop it there.")
+        self.log.info("asking the coordinator to stop")
         self.coordinator.signal(signal.SIGTERM)
         self.await_end()
 

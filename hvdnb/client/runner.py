@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from IPython.core.getipython import get_ipython
+from msgspec import UNSET
 
 from hvdnb import serialization
 from hvdnb.client import timeline, transfer
@@ -20,7 +21,8 @@ from hvdnb.client.job import Job
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.errors import ClusterError, UsageError
+from hvdnb.errors import ClusterError, HvdnbError, UsageError
+from hvdnb.protocol.requests import JobRequest, Surroundings
 from hvdnb.serialization import import_path
 
 _REFRESH_SECONDS = 0.1
@@ -31,15 +33,17 @@ class Unresponsive(Exception):
 
 
 class Runner:
+    """Submits jobs over one connection, and turns their outcome into results or errors."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.job: Job | None = None
         self._time_limit = TimeLimit(connection.record)
         self._turn = open(connection.record.folder / "turn.lock", "w")  # noqa: SIM115
         own = serialization.keras_version()
-        self._same_keras = all(facts.get("keras", own) == own for facts in connection.facts)
+        self._same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
         # After an attach, a cell of the previous notebook may still be running.
-        if running := {facts["job"] for facts in connection.facts} - {None}:
+        if running := {info.job for info in connection.workers if info.job}:
             self.job = Job(connection, running.pop(), range(connection.size))
 
     def close(self) -> None:
@@ -61,21 +65,26 @@ class Runner:
 
     def submit(
         self,
-        task: str,
+        kind: type[JobRequest],
         ranks: Sequence[int],
-        sizes: Sequence[int] | None = None,
+        sizes: list[int] | None = None,
         show: str | int = "merged",
-        **arguments: Any,
+        **fields: Any,
     ) -> Job:
-        """`sizes` are those of the parts uploaded to rank 0, for all ranks."""
+        """`sizes` are of the parts uploaded to rank 0 for all ranks, and `fields` of `kind`."""
         connection = self.connection
-        notebook = [_working_folder(), _import_path(connection.record.spec), _reloads_modules()]
-        arguments |= {"task": task, "ranks": list(ranks), "sizes": sizes, "notebook": notebook}
-        if not self._same_keras:
-            arguments["same_keras"] = False
+        paths = _import_path(connection.record.spec)
+        request = kind(
+            job=secrets.token_hex(8),
+            ranks=list(ranks),
+            notebook=Surroundings(_working_folder(), paths, _reloads_modules()),
+            sizes=sizes,
+            same_keras=self._same_keras,
+            **fields,
+        )
         with on_interrupt(None):
-            job = self.job = Job(connection, secrets.token_hex(8), ranks, show)
-            job.replies = connection.send(range(connection.size), "job", job=job.id, **arguments)
+            job = self.job = Job(connection, request.job, ranks, show)
+            job.replies = connection.send(range(connection.size), request)
         return job
 
     def upload(self, rank: int, values: dict[str, Any]) -> list[int]:
@@ -95,11 +104,14 @@ class Runner:
             self.job = None
             view.refresh(job, final=True)
         error = diagnose(job, notebook_names)
+        if failure := job.loss or error:
+            self.connection.record.log.info("job %s ended in %s", job.id, type(failure).__name__)
         if job.unresponsive:
-            cause = f"{error}\n\n" if isinstance(error, Exception) else ""
+            cause = f"{error.cause}\n\n" if isinstance(error, HvdnbError) else ""
             raise Unresponsive(cause + job.unresponsive)
         if job.loss:
-            raise ClusterError(f"{job.loss}\nThe workers' variables are lost. Use %hvd restart.")
+            advice = "\nThe workers' variables are lost. Use %hvd restart."
+            raise ClusterError(job.loss.cause, reason=job.loss.reason, notebook_advice=advice)
         if job.timeline:  # Also of a cell that failed or was stopped.
             print(timeline.save(self.connection, job.ranks, job.timeline), flush=True)
         if error:

@@ -1,11 +1,9 @@
 """From options to a connection: the checks, Horovod's setup, and the coordinator's start."""
 
-import json
 import os
 import socket
 import subprocess
 import time
-from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,10 +16,13 @@ from hvdnb.client.registry import Record
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import preview
+from hvdnb.coordinator.state import ClusterRequest
 from hvdnb.errors import ClusterError, Interrupted, SetupError, UsageError
 from hvdnb.launchers import choose_launcher
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.table import describe_placements
+from hvdnb.protocol import codec
+from hvdnb.system.logs import LEVEL_VARIABLE, check_level
 from hvdnb.system.processes import ProcessId, python_command
 
 _START_SECONDS = 600
@@ -29,6 +30,7 @@ _START_SECONDS = 600
 
 def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
     spec.check_environment()
+    check_level((os.environ | spec.environment).get(LEVEL_VARIABLE, ""))
     launcher = choose_launcher(spec, Path())
     launcher.assumed_hosts()
     if not launcher.is_remote and spec.environment.keys().isdisjoint(MASKS):
@@ -44,6 +46,8 @@ def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
         return
     if spec.container and not launcher.is_remote:
         check_paths(spec)
+    if spec.framework == "none":
+        return
     try:
         if borrows_environment(spec) or not (spec.container or spec.python):
             if spec.legacy_keras and not find_spec("tf_keras"):
@@ -92,6 +96,7 @@ def launch(spec: ClusterSpec, view: TextView) -> Connection:
             coordinator = _start_coordinator(spec, folder)
             record = Record(folder, name, socket.gethostname(), time.time(), coordinator, spec)
             record.save()
+        record.log.info("started the coordinator of %s", name)
         owner.note_start(record, connected=False)
         connection = connect(record, view, _START_SECONDS)
         owner.note_start(record, connected=True)
@@ -115,10 +120,10 @@ def connect(record: Record, view: TextView, *patience: float) -> Connection:
 
 
 def _start_coordinator(spec: ClusterSpec, folder: Path) -> ProcessId:
-    orders = {"owner": None if spec.keep else ProcessId.of(os.getpid()), "spec": asdict(spec)}
+    request = ClusterRequest(spec, owner=None if spec.keep else ProcessId.of(os.getpid()))
     started = subprocess.run(
-        python_command("hvdnb.coordinator.coordinator", folder),
-        input=json.dumps(orders),
+        python_command("hvdnb.coordinator", folder),
+        input=codec.encode(request),
         # MPI_Init in this process sets variables behind Python's back, which are not inherited.
         env=os.environ,
         capture_output=True,
@@ -127,4 +132,4 @@ def _start_coordinator(spec: ClusterSpec, folder: Path) -> ProcessId:
     )
     if started.returncode:
         raise ClusterError(f"The workers could not be launched:\n{started.stderr}")
-    return ProcessId(*json.loads(started.stdout))
+    return codec.decode(started.stdout, ProcessId)

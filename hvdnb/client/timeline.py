@@ -10,8 +10,8 @@ from hvdnb.client.connection import Connection
 from hvdnb.config.values import format_table
 from hvdnb.errors import UsageError
 from hvdnb.placement.layout import Placement
+from hvdnb.protocol.requests import FetchTimeline, Timeline
 
-Recording = dict[str, Any]
 _ROWS_SHOWN = 16
 _ACTIVITIES, _PHASES = 1, 2
 _MEASURED = ("input", "waiting", "communicating")
@@ -36,7 +36,7 @@ def _is_timeline(path: Path) -> bool:
 
 def save(connection: Connection, ranks: Sequence[int], path: Path) -> str:
     """Returns the summary."""
-    replies = [connection.result(future)[0] for future in connection.send(ranks, "timeline")]
+    replies = [connection.result(future) for future in connection.send(ranks, FetchTimeline())]
     recordings = [
         (connection.placements[r], reply) for r, reply in zip(ranks, replies, strict=True)
     ]
@@ -49,7 +49,7 @@ def save(connection: Connection, ranks: Sequence[int], path: Path) -> str:
     return "\n".join([_summary(recordings), outcome])
 
 
-def _events(place: Placement, recording: Recording) -> Iterator[dict[str, Any]]:
+def _events(place: Placement, recording: Timeline) -> Iterator[dict[str, Any]]:
     process = place.rank + 1  # Perfetto takes process 0 for the idle task.
 
     def label(kind: str, track: int, name: str) -> dict[str, Any]:
@@ -64,36 +64,36 @@ def _events(place: Placement, recording: Recording) -> Iterator[dict[str, Any]]:
     yield label("thread_name", _ACTIVITIES, "activity")
     yield label("thread_name", _PHASES, "task")
     reached = 0
-    for name, began, ended in recording["spans"]:
+    for name, began, ended in recording.spans:
         if began > reached:
             yield span(_ACTIVITIES, "computing", reached, began)
         if ended > reached:  # Slices of one track must not overlap.
             yield span(_ACTIVITIES, name, max(began, reached), ended)
             reached = ended
-    for phase in recording["phases"]:
+    for phase in recording.phases:
         yield span(_PHASES, *phase)
 
 
-def _computing(recording: Recording) -> float:
-    others = sum(recording[activity] for activity in _MEASURED)
-    return max(0.0, recording["seconds"] - others)
+def _computing(recording: Timeline) -> float:
+    others = recording.input + recording.waiting + recording.communicating
+    return max(0.0, recording.seconds - others)
 
 
-def _summary(recordings: list[tuple[Placement, Recording]]) -> str:
-    busiest = sorted(recordings, key=lambda pair: -_computing(pair[1]) - pair[1]["input"])[
+def _summary(recordings: list[tuple[Placement, Timeline]]) -> str:
+    busiest = sorted(recordings, key=lambda pair: -_computing(pair[1]) - pair[1].input)[
         :_ROWS_SHOWN
     ]
     rows: list[Sequence[object]] = [("rank", "host", "computing", *_MEASURED)]
     for place, each in sorted(busiest, key=lambda pair: pair[0].rank):
-        parts = _computing(each), *(each[activity] for activity in _MEASURED)
-        shares = (f"{part:.2f} s ({part / each['seconds']:.0%})" for part in parts)
+        parts = _computing(each), each.input, each.waiting, each.communicating
+        shares = (f"{part:.2f} s ({part / each.seconds:.0%})" for part in parts)
         rows.append((place.rank, place.host, *shares))
     lines = [format_table(rows)]
     if len(recordings) > _ROWS_SHOWN:
         lines.append(f"These are the {_ROWS_SHOWN} of {len(recordings)} ranks that wait least.")
-    if any(each["is_cut_short"] for _, each in recordings):
+    if any(each.is_cut_short for _, each in recordings):
         lines.append("The file holds only the first part of the cell; the table covers all of it.")
-    if not all(each["sees_collectives"] for _, each in recordings):
+    if not all(each.sees_collectives for _, each in recordings):
         lines.append(
             "This Horovod does not report its collectives, so they count as computing. "
             "`hvdnb setup --force` builds one that does."

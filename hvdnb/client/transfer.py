@@ -4,11 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
-from typing import Any
 
 from hvdnb.client.connection import Connection
-from hvdnb.client.link import Reply
 from hvdnb.protocol import shared_memory
+from hvdnb.protocol.requests import Discard, Done, Download, Reaches, Reply, Upload
 from hvdnb.serialization import CHUNK, check_memory, padded
 
 # No more, or a slot would be written again before its piece has been taken.
@@ -27,24 +26,24 @@ def _results(connection: Connection, requests: Iterable[Future[Reply]]) -> Itera
 def upload(connection: Connection, rank: int, parts: Sequence[memoryview]) -> None:
     sizes = [part.nbytes for part in parts]
 
-    def requests(way: shared_memory.SharedMemory | None) -> Iterator[Future[Reply]]:
+    def requests(way: shared_memory.SharedMemory | None) -> Iterator[Future[Done]]:
         for number, (offset, piece) in enumerate(_pieces(parts)):
-            content: dict[str, Any] = {"buffers": [piece]}
+            first = None if offset else sizes
             if way:
                 slot = number % shared_memory.SLOTS
                 way.put(slot, piece)
-                content = {"shared": [way, slot, len(piece)]}
-            first = None if offset else sizes
-            yield from connection.send([rank], "upload", offset=offset, sizes=first, **content)
+                yield from connection.send([rank], Upload(offset, first, (way, slot, len(piece))))
+            else:
+                yield from connection.send([rank], Upload(offset, first), [piece])
 
     def reaches(way: shared_memory.SharedMemory) -> bool:
-        return connection.result(connection.send([rank], "reaches", way=way)[0])[0]["answer"]
+        return connection.result(connection.send([rank], Reaches(way))[0]).answer
 
     try:
         with shared_memory.opened() if sum(sizes) > CHUNK else nullcontext() as way:
             deque(_results(connection, requests(way if way and reaches(way) else None)), maxlen=0)
     except BaseException:
-        connection.send([rank], "discard")
+        connection.send([rank], Discard())
         raise
 
 
@@ -69,12 +68,12 @@ def _pieces(parts: Sequence[memoryview]) -> Iterator[tuple[int, memoryview]]:
 
 def download(connection: Connection, rank: int, sizes: Sequence[int]) -> list[bytearray]:
     places = [(part, start) for part, size in enumerate(sizes) for start in range(0, size, CHUNK)]
-    requests = (connection.send([rank], "download", part=p, offset=o)[0] for p, o in places)
+    requests = (connection.send([rank], Download(p, o))[0] for p, o in places)
     try:
         check_memory(sum(sizes), "The notebook")
         parts = [bytearray(size) for size in sizes]
-        for (part, start), (_, [piece]) in zip(places, _results(connection, requests), strict=True):
+        for (part, start), piece in zip(places, _results(connection, requests), strict=True):
             parts[part][start : start + len(piece)] = piece
         return parts
     finally:
-        connection.send([rank], "discard")
+        connection.send([rank], Discard())

@@ -150,6 +150,9 @@ class ClusterSpec:
         (), parse_environment, "K[=V]", "environment variable for the workers", repeats=True
     )
     fusion_threshold: int | None = _option(None, parse_size, "128MB", "Horovod's fusion buffer")
+    framework: str = _option(
+        "tensorflow", one_of("tensorflow", "none"), "tensorflow|none", "what the workers load"
+    )
     strategy: str = _option(
         "horovod", one_of("horovod", "tf"), "horovod|tf", "tf also defines `strategy`"
     )
@@ -186,6 +189,8 @@ class ClusterSpec:
     def _check(self) -> None:
         if self.uses_kubernetes:
             self._check_pods()
+        if self.framework == "none":
+            self._check_no_framework()
         if self.per_socket and (others := self.given("workers", "per_node")):
             raise UsageError(f"{others[0]} and --per-socket both set the size. Give one of them.")
         if self.nodes and self.workers and self.workers < self.nodes:
@@ -206,6 +211,13 @@ class ClusterSpec:
                 raise UsageError(f"{flags[0]} needs --launcher {launcher}. Leave one of them out.")
         if not self.hosts and (self.ssh_args or self.launcher == "ssh"):
             raise UsageError("ssh needs hosts. Add -H a:2,b:2 or --hostfile FILE.")
+
+    def _check_no_framework(self) -> None:
+        flags = self.given("legacy_keras", "fusion_threshold")
+        if self.strategy == "tf":
+            flags.append("--strategy tf")
+        if flags:
+            raise UsageError(f"{flags[0]} needs TensorFlow. Leave it out, or --framework none.")
 
     def _check_pods(self) -> None:
         own = self.given(*KUBERNETES_OPTIONS) or ["--launcher kubernetes"]
@@ -229,7 +241,8 @@ class ClusterSpec:
     def check_environment(self) -> None:
         """Refuses what a start would overwrite. A running cluster's record is not held to this."""
         environment = self.environment
-        if (backend := environment.get("KERAS_BACKEND", "tensorflow")) != "tensorflow":
+        backend = environment.get("KERAS_BACKEND", "tensorflow")
+        if self.framework == "tensorflow" and backend != "tensorflow":
             raise UsageError(
                 f"--env KERAS_BACKEND={backend} cannot be used, since the workers' collectives "
                 "are TensorFlow operations. Leave it out."

@@ -5,20 +5,23 @@ import sysconfig
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from hvdnb.agent import messages
 from hvdnb.agent.inventory import Inventory, local_interfaces
-from hvdnb.agent.ticket import Message
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import name_ranks
 from hvdnb.coordinator.network import listening_addresses
 from hvdnb.coordinator.server import Server
-from hvdnb.errors import ClusterError
+from hvdnb.errors import ClusterError, EndReason
 from hvdnb.launchers.base import Launcher
 from hvdnb.placement.layout import Placement
+from hvdnb.protocol.codec import PROTOCOL_VERSION
+from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.system import logs
+from hvdnb.system.logs import log
 
 _PING_SECONDS = 0.5
 _ROLL_CALL_SECONDS = 2.5
@@ -26,9 +29,11 @@ _EXIT_SECONDS = 5.0
 
 
 class Agents:
+    """Talks to one agent on each of the launcher's hosts."""
+
     def __init__(self, spec: ClusterSpec, folder: Path, launcher: Launcher) -> None:
-        addresses = listening_addresses(local_interfaces(), spec.interface) * launcher.is_remote
-        self._server = Server(addresses)
+        addresses = listening_addresses(local_interfaces(), spec.interface)
+        self._server = Server(addresses if launcher.is_remote else [])
         self._spec = spec
         self._folder = folder
         self._launcher = launcher
@@ -42,7 +47,7 @@ class Agents:
         self.notes: list[str] = []
         self._ping_at = self._saving_until = 0.0
         self._is_stopping = False
-        self._first_cause: str | None = None
+        self._first_cause: Ending | None = None
 
     def absent(self) -> list[str]:
         return [host.name for host in self._launcher.hosts if host.name not in self._peers]
@@ -53,26 +58,26 @@ class Agents:
     def assign(self, placements: Sequence[Placement]) -> None:
         self._placements = placements
 
-    def send(self, host: str, type: str, /, **fields: Any) -> bool:
-        return self._server.send(self._peers[host], type, **fields)
+    def send(self, host: str, message: messages.ToAgent) -> bool:
+        return self._server.send(self._peers[host], message)
 
     def listen(self, seconds: float) -> None:
         """Raises when an agent leaves or is lost."""
         lost = self._hung_up()
         # What a lost agent said last is still to be read.
         for peer, message in self._server.receive(0 if lost else seconds):
-            self._hear(peer, message.pop("type"), message)
+            self._hear(peer, message)
         if lost and not self._is_stopping:
-            raise ClusterError(self._loss(lost))
+            raise self._loss(lost).as_error()
         self._gone.update(lost)
 
     def stop(self) -> None:
         self._is_stopping = True
         for name in self._peers:
-            self.send(name, "stop")
+            self.send(name, messages.Stop())
 
-    def find_cause(self) -> str | None:
-        """After `stop`: a lost host or a killed worker, as a sentence."""
+    def find_cause(self) -> Ending | None:
+        """After `stop`: a lost host or a killed worker."""
         self._listen_until(
             lambda: self._peers.keys() <= self._leaving | self._gone, _ROLL_CALL_SECONDS
         )
@@ -93,59 +98,70 @@ class Agents:
         if time.monotonic() < self._ping_at:
             return []
         self._ping_at = time.monotonic() + _PING_SECONDS
-        return [name for name in self._peers if not self.send(name, "ping")]
+        return [name for name in self._peers if not self.send(name, messages.Ping())]
 
-    def _loss(self, names: list[str]) -> str:
-        ranks = [placement.rank for placement in self._placements if placement.host in names]
-        said = "".join(f"\n{words}" for words in map(self._launcher.last_output, names) if words)
-        return (
-            f"Contact with {', '.join(names)} was lost"
-            + f", and with it {name_ranks(ranks)}" * bool(ranks)
-            + f". The host or its network is down, or hvdnb was killed there.{said}"
-        )
+    def _loss(self, names: list[str]) -> Ending:
+        text = f"Contact with {', '.join(names)} was lost"
+        if ranks := [placement.rank for placement in self._placements if placement.host in names]:
+            text += f", and with it {name_ranks(ranks)}"
+        text += ". The host or its network is down, or hvdnb was killed there."
+        outputs = filter(None, map(self._launcher.last_output, names))
+        return Ending(EndReason.HOST_LOST, "\n".join([text, *outputs]))
 
-    def _hear(self, peer: str, type: str, message: Message) -> None:
+    def _hear(self, peer: str, message: messages.ToCoordinator) -> None:
         name = next((name for name, known in self._peers.items() if known == peer), "")
-        match type:
-            case "knock" if not self._is_stopping:
-                self._server.send(
-                    peer,
-                    "welcome",
-                    spec=asdict(self._spec),
-                    environment=self._launcher.environment() | self._spec.environment,
-                    working_folder=os.getcwd(),
-                    python=sysconfig.get_python_version(),
-                    is_remote=self._launcher.is_remote,
-                )
-            case "here":
-                self._peers[message["name"]] = peer
+        if not isinstance(message, messages.LogLines):
+            log.debug("got %s from %s", type(message).__name__, name or "a new peer")
+        match message:
+            case messages.Knock() if not self._is_stopping:
+                self._welcome(peer, message.protocol)
+            case messages.Here():
+                log.info("%s has connected", message.name)
+                self._peers[message.name] = peer
                 self._launcher.hurry()
                 if self._is_stopping:
-                    self._server.send(peer, "stop")
-            case "inventory":
-                found = Inventory.from_json(message["inventory"])
-                usable = self._launcher.usable(found.topology)
-                self.inventories[name] = replace(found, topology=usable)
-                self.notes += message["notes"]
-            case "output":
+                    self._server.send(peer, messages.Stop())
+            case messages.Surveyed():
+                usable = self._launcher.usable(message.inventory.topology)
+                self.inventories[name] = replace(message.inventory, topology=usable)
+                self.notes += message.notes
+            case messages.ChildOutput():
                 with suppress(OSError):
-                    os.write(1, message["text"].encode(errors="replace"))
-            case "daemon":
+                    os.write(1, message.text.encode(errors="replace"))
+            case messages.LogLines():
+                logs.append(self._folder, message.text)
+            case messages.StartDaemon():
                 names = {inventory.hostname: name for name, inventory in self.inventories.items()}
-                self.send(names[message["host"]], "daemon", text=message["text"])
-            case "ask" if 0 <= message["rank"] < len(self._placements):
-                self.send(self._placements[message["rank"]].host, "ask", asker=peer, **message)
-            case "answer":
-                self._server.send(message.pop("asker"), "answer", **message)
-            case "leaving":
+                self.send(names[message.hostname], message)
+            case messages.Ask() if 0 <= message.rank < len(self._placements):
+                message.asker = peer
+                self.send(self._placements[message.rank].host, message)
+            case messages.Answer():
+                self._server.send(message.asker, message)
+            case messages.Leaving():
                 self._leaving.add(name)
-                for rank, text in message["logs"].items():
+                for rank, text in message.logs.items():
                     with suppress(OSError):
-                        RankFiles(self._folder, int(rank)).log.write_text(text, errors="replace")
+                        RankFiles(self._folder, rank).log.write_text(text, errors="replace")
                 if not self._is_stopping:
-                    raise ClusterError(message["reason"])
-            case "saving":
+                    raise (message.ending or self._loss([name])).as_error()
+            case messages.Saving():
                 self._saving_until = time.monotonic() + _EXIT_SECONDS
-            case "gone":
+            case messages.Gone():
                 self._gone.add(name)
-                self._first_cause = self._first_cause or message["first_cause"]
+                self._first_cause = self._first_cause or message.first_cause
+
+    def _welcome(self, peer: str, protocol: int) -> None:
+        if protocol != PROTOCOL_VERSION:
+            raise ClusterError(
+                "A host has another release of hvdnb than the notebook. Install the notebook's "
+                "release on all hosts, and in the pods' image."
+            )
+        welcome = messages.Welcome(
+            spec=self._spec,
+            environment=self._launcher.environment() | self._spec.environment,
+            working_folder=os.getcwd(),
+            python=sysconfig.get_python_version(),
+            is_remote=self._launcher.is_remote,
+        )
+        self._server.send(peer, welcome)

@@ -6,10 +6,11 @@ from importlib import metadata
 from hvdnb.agent.inventory import Inventory
 from hvdnb.config.hosts import Host
 from hvdnb.errors import ClusterError
+from hvdnb.protocol.codec import PROTOCOL_VERSION
 from hvdnb.toolchain import Mpi
 
 
-def check_hosts(hosts: Mapping[Host, Inventory]) -> None:
+def check_hosts(hosts: Mapping[Host, Inventory], needs_horovod: bool = True) -> None:
     first_host, first = next(iter(hosts.items()))
     hostnames: dict[str, str] = {}
     for host, inventory in hosts.items():
@@ -23,10 +24,10 @@ def check_hosts(hosts: Mapping[Host, Inventory]) -> None:
                 f"{host.name} has {_name(inventory.software.mpi)}, and {first_host.name} has "
                 f"{_name(first.software.mpi)}. Install the same environment on all hosts."
             )
-        _check_workers_software(host.name, inventory)
+        _check_workers_software(host.name, inventory, needs_horovod)
 
 
-def _check_workers_software(host: str, inventory: Inventory) -> None:
+def _check_workers_software(host: str, inventory: Inventory, needs_horovod: bool) -> None:
     inside, outside = inventory.container_software, inventory.software
     software, place = inside or outside, f"The container on {host}" if inside else host
     if software.hvdnb != (own := metadata.version("hvdnb")):
@@ -34,7 +35,12 @@ def _check_workers_software(host: str, inventory: Inventory) -> None:
             f"{place} has hvdnb {software.hvdnb}, and the notebook has {own}. "
             f"Install the same version for {software.python}."
         )
-    if not software.has_horovod:
+    if software.protocol != PROTOCOL_VERSION:
+        raise ClusterError(
+            f"{place} has another release of hvdnb than the notebook. "
+            f"Install the notebook's for {software.python}."
+        )
+    if needs_horovod and not software.has_horovod:
         raise ClusterError(
             f"{place} has no Horovod. There, run `{software.python} -m hvdnb setup`."
         )

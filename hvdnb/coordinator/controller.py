@@ -8,6 +8,7 @@ from pathlib import Path
 from ipyparallel.controller.app import IPController
 
 from hvdnb.protocol.cluster_folder import profile_option
+from hvdnb.system.logs import log_to_folder
 from hvdnb.system.processes import die_with_parent
 
 _ENGINE_IP = sys.argv[2:]
@@ -15,6 +16,8 @@ _reservations: list[socket.socket] = []
 
 
 class Controller(IPController):
+    """Passes requests to the workers, and their replies and events to notebooks."""
+
     def next_port(self, pool_name: str = "common") -> int:
         """Keeps the port reserved, so that a cluster starting beside this one cannot take it."""
         reservation = socket.socket()
@@ -27,6 +30,7 @@ class Controller(IPController):
 if __name__ == "__main__":
     os.umask(0o077)
     os.register_at_fork(after_in_child=die_with_parent)
+    log_to_folder(Path(sys.argv[1]), "controller").info("starting")
     Controller.launch_instance(
         [
             profile_option(Path(sys.argv[1])),

@@ -1,44 +1,47 @@
 """Starts a cluster, watches it, ends it as a whole, and writes down why.
 
 It runs apart from the notebook's kernel, so that it can clean up after a killed kernel, or
-outlive it with --keep. Its orders arrive as JSON on standard input.
+outlive it with --keep.
 """
 
 import json
-import os
 import shutil
 import signal
 import subprocess
-import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
+from hvdnb.agent.messages import Prepare, StartMpiexec, WriteFile
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import network
 from hvdnb.coordinator.agents import Agents
 from hvdnb.coordinator.compatibility import check_hosts
 from hvdnb.coordinator.plan import controller_command, plan_launch
-from hvdnb.coordinator.state import END_FILE, ENGINE_FILE, TICKET_FILE, State
-from hvdnb.errors import ClusterError, HvdnbError
+from hvdnb.coordinator.state import ENGINE_FILE, TICKET_FILE, State
+from hvdnb.errors import ClusterError, EndReason, HvdnbError
 from hvdnb.launchers import choose_launcher
-from hvdnb.protocol.cluster_folder import KEY_FOLDER, write_privately
+from hvdnb.launchers.base import JobNews
+from hvdnb.protocol.cluster_folder import KEY_FOLDER
+from hvdnb.protocol.endings import Ending
+from hvdnb.system.files import write_privately
+from hvdnb.system.logs import log
 from hvdnb.system.processes import ProcessId, adopt_orphans, kill_descendants, spawn
 
 _POLL_SECONDS = 0.25
 _STARTING_POLL_SECONDS = 0.05
 # Pulling an image, or loading Python from a cold network file system, takes minutes.
 _SURVEY_SECONDS = 900
-
-
-class _Stopped(ClusterError):
-    """The cluster ends on request, so no other cause need be looked for."""
+# The coordinator's own decisions, for which no other cause need be looked for.
+_OWN_REASONS = (EndReason.STOPPED, EndReason.KERNEL_ENDED, EndReason.NO_ANSWER)
 
 
 class Coordinator:
+    """Owns the launcher, the agents and the controller of one cluster."""
+
     def __init__(self, folder: Path, spec: ClusterSpec, owner: ProcessId | None) -> None:
         self._folder = folder
         self._spec = spec
@@ -46,6 +49,7 @@ class Coordinator:
         self._launcher = choose_launcher(spec, folder)
         self._agents = Agents(spec, folder, self._launcher)
         self._state = State()
+        self._job_news = JobNews()
         self._controller: subprocess.Popen | None = None
         self._asked_to_stop = False
 
@@ -58,16 +62,19 @@ class Coordinator:
             while True:
                 self._watch(_POLL_SECONDS)
         except HvdnbError as error:
-            reason = str(error)
-            looks_for_cause = self._launcher.is_remote and not isinstance(error, _Stopped)
+            ending = Ending.of(error)
+            looks_for_cause = self._launcher.is_remote and ending.reason not in _OWN_REASONS
         except Exception:
-            reason = f"The coordinator of the workers failed:\n{traceback.format_exc()}"
+            text = f"The coordinator of the workers failed:\n{traceback.format_exc()}"
+            ending = Ending(EndReason.FAILED, text)
         try:
+            log.info("stopping the agents: %s", ending.reason)
             self._agents.stop()
             if looks_for_cause:  # A lost host or an ended job first shows as an error of MPI.
-                reason = self._launcher.explain_end(self._agents.find_cause() or reason)
+                ending = self._launcher.explain_end(self._agents.find_cause() or ending)
+            log.info("ended: %s", ending.reason)
             with suppress(OSError):
-                write_privately(self._folder / END_FILE, reason)
+                ending.write(self._folder)
             self._agents.wait_for_exit()
         finally:
             self._launcher.stop()
@@ -77,22 +84,22 @@ class Coordinator:
     def _start(self) -> None:
         launcher, agents, spec = self._launcher, self._agents, self._spec
         write_privately(self._folder / TICKET_FILE, agents.ticket.encode())
+        log.info("starting the agents with %s", type(launcher).__name__)
         launcher.start(agents.ticket)
         self._wait(lambda: bool(launcher.hosts))
         self._wait_for_hosts(agents.absent, spec.connect_timeout, "did not answer")
         self._wait_for_hosts(agents.unsurveyed, _SURVEY_SECONDS, "did not get ready")
         hosts = {host: agents.inventories[host.name] for host in launcher.hosts}
-        check_hosts(hosts)
+        check_hosts(hosts, needs_horovod=spec.framework == "tensorflow")
         plan = plan_launch(spec, hosts, self._folder)
+        log.info("placed %d ranks on %d hosts", len(plan.placements), len(hosts))
         agents.assign(plan.placements)
         for host, host_plan in zip(hosts, plan.hosts, strict=True):
-            agents.send(host.name, "prepare", **asdict(host_plan))
-        agents.send(
-            launcher.hosts[0].name, "mpiexec", command=plan.mpiexec, needs_relay=len(hosts) > 1
-        )
+            agents.send(host.name, Prepare(host_plan))
+        agents.send(launcher.hosts[0].name, StartMpiexec(plan.mpiexec, needs_relay=len(hosts) > 1))
         address = network.controller_address(list(hosts.values()))
         self._controller = spawn(controller_command(self._folder, address), 1)
-        topologies = {host.name: asdict(found.topology) for host, found in hosts.items()}
+        topologies = {host.name: found.topology for host, found in hosts.items()}
         self._publish(
             stage="",
             topologies=topologies,
@@ -105,7 +112,7 @@ class Coordinator:
             for host, inventory in hosts.items():
                 way = inventory.coordinator_address if address == "0.0.0.0" else address
                 settings = self._engine_settings() | {"interface": f"tcp://{way}"}
-                agents.send(host.name, "file", name=ENGINE_FILE, text=json.dumps(settings))
+                agents.send(host.name, WriteFile(ENGINE_FILE, json.dumps(settings)))
 
     def _engine_settings(self) -> dict:
         with suppress(OSError, ValueError):
@@ -119,9 +126,10 @@ class Coordinator:
                 said = "".join(
                     f"\n{words}" for words in map(self._launcher.last_output, names) if words
                 )
-                raise _Stopped(
+                raise ClusterError(
                     f"{', '.join(names)} {verb} within {seconds:g} s.{said}\n"
-                    "Check the name and that the host is up, or wait longer with --connect-timeout."
+                    "Check the name and that the host is up, or wait longer with --connect-timeout.",
+                    reason=EndReason.NO_ANSWER,
                 )
             if self._launcher.is_remote and time.monotonic() > began + 2:
                 self._publish(stage=f"Waiting for {', '.join(names[:8])}")
@@ -133,12 +141,18 @@ class Coordinator:
 
     def _watch(self, seconds: float) -> None:
         if self._asked_to_stop:
-            raise _Stopped("The workers were stopped.")
+            raise ClusterError("The workers were stopped.", reason=EndReason.STOPPED)
         if self._owner and not self._owner.is_alive():
-            raise _Stopped("The kernel that started the workers has ended.")
+            text = "The kernel that started the workers has ended."
+            raise ClusterError(text, reason=EndReason.KERNEL_ENDED)
         self._agents.listen(seconds)
         self._launcher.check(self._agents.absent())
-        self._publish(**self._launcher.news)
+        if (news := self._launcher.news) != self._job_news:
+            log.debug("%s", news)
+            self._job_news = news
+            self._publish(
+                job=news.job, ends_at=news.ends_at, stage=news.waits, is_queued=bool(news.waits)
+            )
         if self._controller and self._controller.poll() is not None:
             raise ClusterError(f"The controller exited with status {self._controller.returncode}.")
 
@@ -147,21 +161,3 @@ class Coordinator:
             with suppress(OSError):  # A full disk is no reason to end the workers.
                 state.write(self._folder)
                 self._state = state
-
-
-def main() -> None:
-    folder = Path(sys.argv[1])
-    orders = json.load(sys.stdin)
-    if coordinator := os.fork():
-        # Leaving the kernel's tree spares the coordinator when that tree is killed as a whole.
-        print(json.dumps(ProcessId.of(coordinator)))
-        return
-    with open(folder / "launch.log", "ab", buffering=0) as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    owner = ProcessId(*orders["owner"]) if orders["owner"] else None
-    Coordinator(folder, ClusterSpec.from_options(orders["spec"]), owner).run()
-
-
-if __name__ == "__main__":
-    main()

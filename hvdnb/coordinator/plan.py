@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvdnb.agent.inventory import Inventory
+from hvdnb.agent.messages import HostPlan
 from hvdnb.agent.relay import RELAY
 from hvdnb.agent.ticket import LOOPBACK
 from hvdnb.config.hosts import Host
@@ -29,17 +30,9 @@ HASH_SEED = "PYTHONHASHSEED"
 
 
 @dataclass(frozen=True)
-class HostPlan:
-    config: WorkerConfig
-    # Environment variables that yield to the user's own, and those that don't.
-    defaults: dict[str, str]
-    settings: dict[str, str]
-    # The other hosts' addresses, which may connect to MPI's ports.
-    peers: list[str]
-
-
-@dataclass(frozen=True)
 class LaunchPlan:
+    """Where each rank runs, and the commands and variables that start them."""
+
     placements: list[Placement]
     hosts: list[HostPlan]
     # Runs on the first host.
@@ -100,9 +93,8 @@ def hash_seed(spec: ClusterSpec) -> str:
 
 
 def controller_command(folder: Path, address: str) -> list[str]:
-    return python_command(
-        "hvdnb.coordinator.controller", folder, *[address] * (address != LOOPBACK)
-    )
+    command = python_command("hvdnb.coordinator.controller", folder)
+    return command if address == LOOPBACK else [*command, address]
 
 
 def _addresses(inventory: Inventory) -> set[str]:

@@ -1,17 +1,19 @@
 """The coordinator's socket, for the agents and for notebooks that have a question for one."""
 
-import json
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import zmq
 
-from hvdnb.agent.ticket import LOOPBACK, Message, Ticket, expect_heartbeats
+from hvdnb.agent.messages import Message, ToCoordinator
+from hvdnb.agent.ticket import LOOPBACK, Ticket, expect_heartbeats
+from hvdnb.protocol import codec
 
 
 class Server:
+    """Listens on loopback and on `addresses`, for those who hold its `ticket`."""
+
     def __init__(self, addresses: Sequence[str]) -> None:
         self.socket = zmq.Socket(zmq.Context.instance(), zmq.ROUTER)
         key, self.socket.curve_secretkey = zmq.curve_keypair()
@@ -27,17 +29,17 @@ class Server:
     def _bind(self, address: str) -> int:
         return self.socket.bind_to_random_port(f"tcp://{address}")
 
-    def send(self, peer: str, type: str, **fields: Any) -> bool:
+    def send(self, peer: str, message: Message) -> bool:
         """False if the peer has hung up or fallen silent."""
         try:
-            message = json.dumps({"type": type, **fields}).encode()
-            self.socket.send_multipart([bytes.fromhex(peer), message], zmq.NOBLOCK)
+            frames = [bytes.fromhex(peer), codec.encode(message).encode()]
+            self.socket.send_multipart(frames, zmq.NOBLOCK)
         except zmq.ZMQError:
             return False
         return True
 
-    def receive(self, seconds: float) -> Iterator[tuple[str, Message]]:
+    def receive(self, seconds: float) -> Iterator[tuple[str, ToCoordinator]]:
         while self.socket.poll(int(1000 * seconds)):
             seconds = 0
-            peer, message = self.socket.recv_multipart()
-            yield peer.hex(), json.loads(message)
+            peer, text = self.socket.recv_multipart()
+            yield peer.hex(), codec.decode(text, ToCoordinator)

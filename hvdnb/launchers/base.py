@@ -1,17 +1,32 @@
 """What the coordinator needs of a launcher."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hvdnb.agent.ticket import Ticket
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.topology import Topology
+from hvdnb.protocol.endings import Ending
 from hvdnb.system.processes import python_command
 
 
+@dataclass(frozen=True)
+class JobNews:
+    """Where a scheduler's job stands, for the user."""
+
+    # Such as "Slurm job 7".
+    job: str | None = None
+    # While it is queued: what it waits for.
+    waits: str = ""
+    # The Unix time of its limit.
+    ends_at: float | None = None
+
+
 class Launcher(ABC):
+    """Gets hosts, starts one agent on each, and gives the hosts back."""
+
     is_remote = True
 
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
@@ -19,8 +34,7 @@ class Launcher(ABC):
         self._folder = folder
         # In rank order; empty until a scheduler has chosen them.
         self.hosts: list[Host] = []
-        # Fields of the cluster's `State`.
-        self.news: dict[str, Any] = {}
+        self.news = JobNews()
 
     @abstractmethod
     def describe(self) -> str:
@@ -55,9 +69,9 @@ class Launcher(ABC):
         """What the workers may count on, of all that a host shows."""
         return topology
 
-    def explain_end(self, reason: str) -> str:
-        """Why the scheduler ended the job, if it did. Otherwise the coordinator's `reason`."""
-        return reason
+    def explain_end(self, ending: Ending) -> Ending:
+        """Why the scheduler ended the job, if it did. Otherwise the coordinator's `ending`."""
+        return ending
 
     def stop(self) -> None:  # noqa: B027
         """Gives back what outlives the coordinator's children."""

@@ -8,9 +8,10 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from hvdnb.agent.ticket import Ticket
 from hvdnb.config.hosts import Host

@@ -3,9 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hvdnb.config.values import parse_indices
 from hvdnb.placement.gpus import NVIDIA_MASK, Gpu, visible_gpus
@@ -33,11 +32,6 @@ class Topology:
     quota: int | None = None
     # Whether unseen neighbours, as a node's other pods, would pin themselves to the same cores.
     is_shared: bool = False
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Topology":
-        cores = tuple(Core(**core | {"cpus": tuple(core["cpus"])}) for core in fields["cores"])
-        return replace(cls(**fields), cores=cores, gpus=tuple(Gpu(**g) for g in fields["gpus"]))
 
 
 def cores_of(cpus: Iterable[tuple[int, int, int, int]]) -> tuple[Core, ...]:

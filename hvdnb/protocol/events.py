@@ -1,26 +1,16 @@
-"""Typed records that pass between the workers and the notebook. Their fields are JSON values."""
+"""What a worker tells the notebook during a job. The fields are JSON values."""
 
-import json
 import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-REQUEST = "hvdnb_request"
-REPLY = "hvdnb_reply"
+# The type of the Jupyter messages that carry them.
 EVENT = "hvdnb_event"
-# Starts a line on the launcher's output with which a worker tells the coordinator why it ends.
-LAST_WORDS = "hvdnb-ends: "
-# In a host's folder: the last words for a worker whose death was not caused by another's.
-FIRST_CAUSE_FILE = "killed.txt"
 
 
 def is_not_about_signing(record: logging.LogRecord) -> bool:
     """With CURVE, ipyparallel leaves signatures out, and Jupyter would call that insecure."""
     return not record.getMessage().startswith("Message signing is disabled")
-
-
-def last_words(reason: str) -> bytes:
-    return f"\n{LAST_WORDS}{json.dumps(reason)}\n".encode()
 
 
 @dataclass(frozen=True)
@@ -91,6 +81,8 @@ class Failed(Event):
     report: str
     follow_on: bool
     undefined_name: str | None = None
+    # Whether it is a UsageError alone, with no line of the user's code.
+    is_bare_usage_error: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from hvdnb.protocol.cluster_folder import write_privately
+from hvdnb.system.files import read_end, write_privately
 from hvdnb.system.processes import ProcessId
 
 
 class RankFiles:
+    """One rank's log, crash report, process id and marks, in its host's folder."""
+
     def __init__(self, folder: Path, rank: int) -> None:
         self.log, self.stderr, self.crash, self.stack, self._pid, self._busy, self._ending = (
             folder / f"rank-{rank}.{kind}"
@@ -47,10 +49,7 @@ class RankFiles:
 
     def log_tail(self, size: int) -> tuple[str, bool]:
         """The log's last `size` bytes, and whether there is more."""
-        with suppress(FileNotFoundError), self.log.open("rb") as log:
-            skipped = log.seek(max(0, os.fstat(log.fileno()).st_size - size)) > 0
-            return log.read(size).decode(errors="replace"), skipped
-        return "", False
+        return read_end(self.log, size)
 
     def stack_by_signal(self) -> str:
         os.truncate(self.stack, 0)

@@ -1,11 +1,11 @@
 """What a host's workers are told, through a file in that host's folder."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
+from hvdnb.protocol import codec
 
 CONFIG_FILE = "workers.json"
 # Names the host's folder where that is not the cluster's own, on the notebook's host.
@@ -14,6 +14,8 @@ FOLDER_VARIABLE = "HVDNB_HOST_FOLDER"
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """The options, places and network address of one host's workers."""
+
     spec: ClusterSpec
     size: int
     # Of this host's ranks.
@@ -31,7 +33,4 @@ class WorkerConfig:
 
     @classmethod
     def read(cls, folder: Path) -> "WorkerConfig":
-        fields = json.loads((folder / CONFIG_FILE).read_text())
-        fields["spec"] = ClusterSpec.from_options(fields["spec"])
-        fields["placements"] = {p["rank"]: Placement(**p) for p in fields["placements"].values()}
-        return cls(**fields)
+        return codec.decode((folder / CONFIG_FILE).read_text(), cls)

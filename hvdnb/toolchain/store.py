@@ -4,13 +4,14 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+
+from hvdnb.system.files import appearing_whole
 
 RECORD_FORMAT = 1
 
@@ -50,16 +51,6 @@ def read_record(path: Path) -> dict[str, Any]:
 def write_record(path: Path, record: dict[str, Any]) -> None:
     with appearing_whole(path) as draft:
         draft.write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=1), "utf-8")
-
-
-@contextmanager
-def appearing_whole(path: Path) -> Iterator[Path]:
-    """Yields a draft to write, which becomes `path` only if the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        yield draft
-        draft.replace(path)
 
 
 @contextmanager

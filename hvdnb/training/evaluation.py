@@ -16,12 +16,12 @@ from hvdnb.training.data.ownership import Request
 from hvdnb.training.keras import callback_rules, metrics, overrides
 from hvdnb.training.lockstep import next_test_step
 from hvdnb.training.model_state import replicas
-from hvdnb.training.progress import Reporter
 from hvdnb.training.step.stepper import Stepper, any_batch
 from hvdnb.training.step.steps import cached, may_need_all_ranks, test_step, traced
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
 from hvdnb.worker.context import worker
+from hvdnb.worker.progress import Reporter
 
 
 def evaluate(

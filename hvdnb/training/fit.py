@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange, settings
+from hvdnb.training import settings
 from hvdnb.training.checkpoints import Arguments, Checkpoints, FitState
 from hvdnb.training.data.feeds import GeneratorFeed, Position
 from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_ownership
@@ -27,6 +27,7 @@ from hvdnb.training.keras.callbacks import (
 )
 from hvdnb.training.loop import FitLoop, FitPlan
 from hvdnb.training.validation import Validation
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
 
 

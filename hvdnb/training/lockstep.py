@@ -1,7 +1,6 @@
 """Keeps the ranks of a fit on the same step, at the same rate, and stops them together."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -10,8 +9,8 @@ import keras
 import numpy as np
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
-from hvdnb.training.exchange import EVERYONE
+from hvdnb.training import process_sets
+from hvdnb.training.process_sets import EVERYONE
 from hvdnb.worker.context import note, worker
 
 
@@ -63,7 +62,7 @@ class Lockstep:
         self._supervisor = worker().supervisor
         self._rate = -1.0
         own = step_hooks(callbacks)
-        begin, end = map(any, zip(*exchange.gather(own, process_set), strict=True))
+        begin, end = map(any, zip(*process_sets.gather(own, process_set), strict=True))
         # Only a callback can change the rate within an epoch, and reading it takes time.
         self.hooks_step_begin, self._hooks_steps = begin, begin or end
 
@@ -136,14 +135,3 @@ def next_test_step(rows: int | None, stop: bool) -> list[int] | None:
     if any(vote.stop for vote in votes) or all(vote.rows < 0 for vote in votes):
         return None
     return [max(0, int(vote.rows)) for vote in votes]
-
-
-@contextmanager
-def training(active: bool = True) -> Iterator[None]:
-    """While active, an interrupt waits briefly for the next agreement."""
-    job = worker().supervisor.job
-    previous, job.training = job.training, active
-    try:
-        yield
-    finally:
-        job.training, job.activity = previous, ""

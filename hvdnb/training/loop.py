@@ -13,7 +13,6 @@ import keras
 
 from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.checkpoints import Checkpoints, FitState, callback_memory
 from hvdnb.training.checkpoints.optimizer_state import rate_of
 from hvdnb.training.data import arrays
@@ -22,15 +21,16 @@ from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.gradients.sharded_update import Shards
 from hvdnb.training.keras import callback_rules, metrics
 from hvdnb.training.keras.methods import CHANGED_ON_ONE_RANK
-from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks, training
+from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks
 from hvdnb.training.model_state import replicas
-from hvdnb.training.progress import Reporter
 from hvdnb.training.step import steps
 from hvdnb.training.step.stepper import Stepper, any_batch
 from hvdnb.training.validation import Validation
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
-from hvdnb.worker.context import note, worker
+from hvdnb.worker import exchange
+from hvdnb.worker.context import note, training, worker
+from hvdnb.worker.progress import Reporter
 
 
 @dataclass(frozen=True)

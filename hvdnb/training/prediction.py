@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import ArrayFeed
@@ -21,11 +20,12 @@ from hvdnb.training.evaluation import one_pass
 from hvdnb.training.keras import callback_rules, overrides
 from hvdnb.training.model_state import replicas
 from hvdnb.training.prediction_files import write_predictions
-from hvdnb.training.progress import Reporter
 from hvdnb.training.step.steps import cached, predict_step, traced
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
+from hvdnb.worker.progress import Reporter
 
 
 def predict(

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _ROUND_BYTES = 4 * 1024**2

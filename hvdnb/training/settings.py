@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hvdnb.training import exchange
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note
 
 HOW_TO_SWEEP = (

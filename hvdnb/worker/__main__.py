@@ -5,8 +5,10 @@ import socket
 import sys
 from pathlib import Path
 
-from hvdnb.protocol.events import last_words
+from hvdnb.errors import EndReason
+from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.worker_config import FOLDER_VARIABLE, WorkerConfig
+from hvdnb.system.logs import log_to_folder
 from hvdnb.system.processes import python_command
 from hvdnb.worker.pinning import pin
 from hvdnb.worker.sentinel import fork_watched_worker
@@ -23,7 +25,8 @@ def main() -> None:
     rank = next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
     if rank not in config.placements:
         reason = f"{config.mpiexec} put rank {rank} on {socket.gethostname()}, against the plan."
-        os.write(1, last_words(f"{reason} Take any mapping options out of --mpi-args."))
+        reason += " Take any mapping options out of --mpi-args."
+        os.write(1, Ending(EndReason.FAILED, reason).as_line())
         sys.exit(1)
     placement = config.placements[rank]
     pin(placement, config.spec)
@@ -32,6 +35,7 @@ def main() -> None:
     # tf.distribute's server would run anyone's operations. Other servers are the user's business.
     if config.spec.strategy != "tf" and os.environ.pop("HVDNB_GUARD", None) is not None:
         os.environ["LD_PRELOAD"] = os.environ["LD_PRELOAD"].partition(":")[2]
+    log_to_folder(folder, f"sentinel {rank}")
     fork_watched_worker(rank, placement.host, folder)
     if config.container:
         arguments = python_command("hvdnb.worker.boot", folder, rank)[1:]

@@ -30,13 +30,13 @@ class Agreement:
         self.on_wait: Callable[[int, int], None] | None = None
 
     def exchange(self, values: Sequence[float]) -> list[list[float]]:
-        self._check_release()
+        self.check_release()
         table = self._post(values)
         request, began = self._unfinished[-1], time.monotonic()
         try:
             self.waiting = True
             while not request.Test():
-                self._check_release()
+                self.check_release()
                 if time.monotonic() < began + _SPIN_SECONDS:
                     os.sched_yield()
                 else:
@@ -60,14 +60,23 @@ class Agreement:
     def _post(self, values: Sequence[float]) -> array:
         row = array("d", [*values, *[0.0] * (WIDTH - len(values))])
         table = row * self._comm.size
-        self._unfinished.append(self._comm.Iallgather(row, table))
-        self.count += 1
+
+        def post() -> None:
+            self._unfinished.append(self._comm.Iallgather(row, table))
+            self.count += 1
+
+        uninterruptibly(post)
         return table
 
-    def _check_release(self) -> None:
+    def check_release(self) -> None:
         if self._is_released():
             raise Released("Another rank has left the cell.")
 
 
-# An interrupt between posting and counting would put the ranks out of step for good.
-UNINTERRUPTIBLE = Agreement._post.__code__
+def uninterruptibly(post: Callable[[], None]) -> None:
+    """An interrupt between posting a collective and counting it would put the ranks out of step."""
+    post()
+
+
+# No interrupt is raised while this is on the stack.
+UNINTERRUPTIBLE = uninterruptibly.__code__

@@ -1,28 +1,32 @@
-"""Puts a rank together: TensorFlow, Horovod, the supervisor and the names that its code sees."""
+"""Puts a rank together: its back end, the supervisor and the names that its code sees."""
 
 import gc
+import os
 import socket
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import hvdnb
-from hvdnb.backends.horovod_tf import tensorflow_setup
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
 from hvdnb.protocol.events import Event
+from hvdnb.system.logs import log
+from hvdnb.system.ports import free_port
 from hvdnb.worker import context
+from hvdnb.worker.backend import Backend, RankSetup
+from hvdnb.worker.supervisor import Supervisor
 
-if TYPE_CHECKING:
-    from hvdnb.backends.horovod_tf.runtime import Runtime
+# For each value of --framework, the module whose `load` makes its back end.
+_BACKENDS = {"tensorflow": "hvdnb.backends.horovod_tf", "none": "hvdnb.backends.mpi_only"}
 
 
 class Rank(NamedTuple):
+    """A worker that is ready for jobs, and the names that their code sees."""
+
     worker: context.Worker
-    runtime: "Runtime"
     names: dict[str, Any]
-    # For the user.
-    notes: list[str]
 
 
 def assemble(
@@ -34,27 +38,30 @@ def assemble(
     publish: Callable[[Event], None],
     folder: Path,
 ) -> Rank:
-    gc.disable()  # Collecting while TensorFlow loads takes a fifth of the time, and frees little.
-    notes = tensorflow_setup.configure(spec, placement, world, address)
-
-    from hvdnb.backends.horovod_tf import horovod_names
-    from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
-    from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
-    from hvdnb.worker.supervisor import Supervisor
-
+    spans_hosts = len(set(world.allgather(socket.gethostname()))) > 1
+    setup = RankSetup(spec, placement, world, address, spans_hosts, our_cycle_time)
+    _set_variables(setup)
+    log.info("loading %s", _BACKENDS[spec.framework])
+    gc.disable()  # Collecting while a framework loads takes a fifth of the time, and frees little.
+    backend: Backend = import_module(_BACKENDS[spec.framework]).load(setup)
     gc.freeze()
     gc.enable()
-    runtime = Runtime(world.Dup(), our_cycle_time)
-    spans_hosts = len(set(world.allgather(socket.gethostname()))) > 1
-    notes += tune_fusion(runtime, bool(placement.gpu), spans_hosts, our_cycle_time)
-    supervisor = Supervisor(world, runtime, publish, spec.strategy == "tf")
-    worker = context.Worker(world.rank, world.size, spec, supervisor, publish, folder)
+    supervisor = Supervisor(world, backend, publish)
+    worker = context.Worker(world.rank, world.size, spec, backend, supervisor, publish, folder)
     worker.sends_while_computing = spans_hosts or all(world.allgather(bool(placement.gpu)))
     context.set_worker(worker)
-    runtime.start()
-    Lifecycle(runtime, supervisor).install()
-    runtime.stop()
-    names = {"hvd": horovod_names.install(), "hvdnb": hvdnb}
-    names |= tensorflow_setup.strategy_names(spec, world, address)
-    tensorflow_setup.seed(spec)  # Last, since loading a library may draw numbers.
-    return Rank(worker, runtime, names, notes)
+    return Rank(worker, {"hvdnb": hvdnb, **backend.install(supervisor)})
+
+
+def _set_variables(setup: RankSetup) -> None:
+    world, own = setup.world, setup.spec.environment
+    master_address, master_port = world.bcast((setup.address, free_port(setup.address)))
+    os.environ.update(
+        RANK=str(world.rank),
+        LOCAL_RANK=str(setup.placement.local_rank),
+        WORLD_SIZE=str(world.size),
+        MASTER_ADDR=own.get("MASTER_ADDR", master_address),
+        MASTER_PORT=own.get("MASTER_PORT", str(master_port)),
+        # Keras loads matplotlib, which reads this only once.
+        MPLBACKEND=own.get("MPLBACKEND", "module://matplotlib_inline.backend_inline"),
+    )

@@ -1,4 +1,4 @@
-"""Loads MPI, TensorFlow and Horovod in a pinned worker, and serves requests."""
+"""Loads MPI and the framework in a pinned worker, and serves requests."""
 
 import faulthandler
 import os
@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from hvdnb.config.batch_mode import is_batch_job
-from hvdnb.protocol.events import last_words
+from hvdnb.errors import EndReason
+from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.protocol.requests import WorkerInfo
 from hvdnb.protocol.worker_config import WorkerConfig
 from hvdnb.serialization import keras_version
+from hvdnb.system.logs import log, log_to_folder
 from hvdnb.system.versions import with_untested_remark
 from hvdnb.worker.assembly import assemble
 from hvdnb.worker.output import OutputPump
@@ -21,6 +24,7 @@ from hvdnb.worker.output import OutputPump
 def boot(folder: Path, rank: int) -> None:
     del sys.argv[1:]  # A script's argparse, pasted into a cell, then takes its defaults.
     config = WorkerConfig.read(folder)
+    log_to_folder(folder, f"rank {rank}")
     launcher_output = os.dup(1)
     files = RankFiles(folder, rank)
     pump = OutputPump(files.log)
@@ -31,8 +35,8 @@ def boot(folder: Path, rank: int) -> None:
     faulthandler.register(signal.SIGUSR2, stack_file, all_threads=False)
     files.announce()
 
-    def say(reason: str) -> None:
-        os.write(launcher_output, last_words(reason))
+    def say(ending: Ending) -> None:
+        os.write(launcher_output, ending.as_line())
 
     try:
         _serve(folder, config, rank, pump, say)
@@ -46,7 +50,7 @@ def boot(folder: Path, rank: int) -> None:
 
 
 def _serve(
-    folder: Path, config: WorkerConfig, rank: int, pump: OutputPump, say: Callable[[str], None]
+    folder: Path, config: WorkerConfig, rank: int, pump: OutputPump, say: Callable[[Ending], None]
 ) -> None:
     files = RankFiles(folder, rank)
     spec, placement, our_cycle_time = config.spec, config.placements[rank], config.our_cycle_time
@@ -57,20 +61,21 @@ def _serve(
     world = MPI.COMM_WORLD
     if (world.size, world.rank) != (config.size, rank):
         library = MPI.Get_library_version().splitlines()[0].split(",")[0]
-        say(
+        text = (
             f"{config.size} workers were asked for, but rank {rank} finds itself rank "
             f"{world.rank} of {world.size}. The launcher ({config.mpiexec}) and the "
             f"library ({library}) must be of the same MPI: choose one with --mpiexec."
-            + " A container must also keep the environment: no --cleanenv."
-            * bool(spec.container)
         )
+        if spec.container:
+            text += " A container must also keep the environment: no --cleanenv."
+        say(Ending(EndReason.FAILED, text))
         signal.pause()
     os.environ.update(config.job_variables)
 
     def publish(event: Any) -> None:
         engine.publish(supervisor.job.id, event)
 
-    worker, _, names, notes = assemble(
+    worker, names = assemble(
         spec, placement, world, config.address, our_cycle_time, publish, folder
     )
 
@@ -78,14 +83,8 @@ def _serve(
     from hvdnb.worker.engine import Engine
     from hvdnb.worker.shell import Shell
 
-    engine, supervisor, hvd = Engine.instance(), worker.supervisor, names["hvd"]
-    facts = {
-        "rank": hvd.rank(),
-        "size": hvd.size(),
-        "local_rank": hvd.local_rank(),
-        "notes": notes,
-        "keras": keras_version(),
-    }
+    engine, supervisor = Engine.instance(), worker.supervisor
+    info = WorkerInfo(rank, world.size, placement.local_rank, worker.backend.notes, keras_version())
     transfer_comm = world.Dup()
 
     def make_service(ipython: Any) -> service.Service:
@@ -98,12 +97,13 @@ def _serve(
             supervisor.job.interrupts += 1  # A fit saves, and its agent waits for that.
 
         signal.signal(signal.SIGTERM, terminate)
-        answering = service.Service(worker, shell, pump, transfer_comm, facts, files)
+        answering = service.Service(worker, shell, pump, transfer_comm, info, files)
         allocator.release_when_idle(lambda: answering.idle_seconds)
         if spec.idle_timeout and rank == 0:
             service.end_when_idle(answering, spec.idle_timeout, say)
         return answering
 
+    log.info("connecting to the controller")
     engine.serve(folder, rank, make_service)
 
 

@@ -1,7 +1,8 @@
 """What training code can ask of the worker that it runs in."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,6 +12,7 @@ from hvdnb.errors import UsageError
 from hvdnb.protocol.events import Event
 
 if TYPE_CHECKING:
+    from hvdnb.worker.backend import Backend
     from hvdnb.worker.supervisor import Supervisor
     from hvdnb.worker.timeline import Recording
 
@@ -25,9 +27,12 @@ class SplitState(Protocol):
 
 @dataclass
 class Worker:
+    """This rank, and what the current job has left with it."""
+
     rank: int
     size: int
     spec: ClusterSpec
+    backend: "Backend"
     supervisor: "Supervisor"
     publish: Callable[[Event], None]
     # Private to this cluster, and shared by the ranks of this host.
@@ -89,8 +94,24 @@ def worker() -> Worker:
     return _worker
 
 
+def lacks_framework() -> bool:
+    """Whether this process is a worker with --framework none."""
+    return _worker is not None and _worker.spec.framework == "none"
+
+
 def note(text: str) -> None:
     """Tells the user something, once per cell."""
     if text not in worker().notes:
         worker().notes.add(text)
         print(f"hvdnb: {text}", file=sys.stderr)
+
+
+@contextmanager
+def training(active: bool = True) -> Iterator[None]:
+    """While active, an interrupt waits briefly for the next agreement."""
+    job = worker().supervisor.job
+    previous, job.training = job.training, active
+    try:
+        yield
+    finally:
+        job.training, job.activity = previous, ""

@@ -1,6 +1,5 @@
 """ipyparallel's engine, with hvdnb's requests added to its shell and control channels."""
 
-import inspect
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +9,15 @@ from ipyparallel.engine.app import IPEngine
 
 from hvdnb.errors import UsageError
 from hvdnb.protocol.cluster_folder import profile_option
-from hvdnb.protocol.events import EVENT, REPLY, REQUEST, Event, is_not_about_signing
+from hvdnb.protocol.events import EVENT, Event, is_not_about_signing
+from hvdnb.protocol.requests import REPLY, REQUEST, Failure, decode_request, encode_reply
+from hvdnb.system.logs import log
 from hvdnb.worker.service import Service
 
 
 class Engine(IPEngine):
+    """Connects a worker's `Service` to the controller."""
+
     rank: int
     make_service: Callable[[Any], Service]
 
@@ -52,15 +55,14 @@ class Engine(IPEngine):
         content = {"job": job, "rank": self.rank, "event": event.encode()}
         self.session.send(self.kernel.iopub_socket, EVENT, content, ident=b"hvdnb")
 
-    async def _handle(self, stream: Any, identity: Any, request: dict[str, Any]) -> None:
-        arguments = dict(request["content"]["arguments"])
-        if request["buffers"]:
-            arguments["buffers"] = request["buffers"]
+    async def _handle(self, stream: Any, identity: Any, message: dict[str, Any]) -> None:
         try:
-            answer = getattr(self.service, request["content"]["operation"])(**arguments)
-            content, buffers = await answer if inspect.isawaitable(answer) else answer
+            request = decode_request(message["content"])
+            reply = await self.service.answer(request, message["buffers"])
         except UsageError as error:
-            content, buffers = {"refused": str(error)}, []
+            reply = Failure(refused=str(error))
         except Exception:
-            content, buffers = {"crashed": traceback.format_exc()}, []
-        self.session.send(stream, REPLY, content, parent=request, ident=identity, buffers=buffers)
+            log.exception("a request failed")
+            reply = Failure(crashed=traceback.format_exc())
+        content, buffers = encode_reply(reply)
+        self.session.send(stream, REPLY, content, parent=message, ident=identity, buffers=buffers)

@@ -7,8 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvdnb.config.batch_mode import is_batch_job
-from hvdnb.protocol.events import FIRST_CAUSE_FILE, last_words
+from hvdnb.errors import EndReason
+from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending
 from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.system.logs import log
 from hvdnb.system.processes import die_with_parent
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
@@ -30,6 +32,7 @@ def fork_watched_worker(rank: int, host: str, folder: Path) -> None:
         fate = f"was killed by signal {-status} ({_signal_name(-status)})"
         if -status == signal.SIGKILL and _memory_kills() > earlier_kills:
             fate += " for exceeding the memory limit; use less data or fewer workers"
+    log.warning("the worker %s", fate)
     reason = f"Rank {rank} on {host} {fate}."
     with suppress(OSError):
         # The worker holds this file's descriptor, so its crash report is there.
@@ -44,7 +47,7 @@ def fork_watched_worker(rank: int, host: str, folder: Path) -> None:
         with suppress(OSError):
             (folder / FIRST_CAUSE_FILE).write_text(reason)
     with suppress(OSError):
-        os.write(1, last_words(reason))
+        os.write(1, Ending(EndReason.WORKER_DIED, reason).as_line())
     os._exit(status if status >= 0 else 128 - status)
 
 

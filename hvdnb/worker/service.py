@@ -9,14 +9,18 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from hvdnb import serialization
-from hvdnb.backends.horovod_tf import uncounted
-from hvdnb.errors import UsageError
+from hvdnb.errors import EndReason, UsageError
+from hvdnb.protocol import requests
+from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.events import Finished, Greeting
 from hvdnb.protocol.rank_files import RankFiles
-from hvdnb.protocol.shared_memory import SharedMemory
+from hvdnb.protocol.requests import Done, JobRequest, Request, Timeline, WorkerInfo
 from hvdnb.serialization import variables
+from hvdnb.system.logs import log
 from hvdnb.worker import stacks
 from hvdnb.worker.context import Worker
 from hvdnb.worker.inbox import Inbox, spread
@@ -26,11 +30,9 @@ from hvdnb.worker.shell import Shell, call_user_code
 from hvdnb.worker.stall_detector import Phase
 from hvdnb.worker.supervisor import JobState
 
-Answer = tuple[dict[str, Any], list[memoryview]]
-
 
 class Service:
-    """Each public method is an operation that the notebook can request by name."""
+    """Holds what passes between requests: a job's input, its result and its recording."""
 
     def __init__(
         self,
@@ -38,19 +40,19 @@ class Service:
         shell: Shell,
         pump: OutputPump,
         comm: Any,
-        facts: dict[str, Any],
+        info: WorkerInfo,
         files: RankFiles,
     ) -> None:
         self._worker = worker
         self._shell = shell
         self._pump = pump
         self._comm = comm
-        self._facts = facts
-        self._is_first_on_host = facts["local_rank"] == 0 or worker.rank == 0
+        self._info = info
+        self._is_first_on_host = info.local_rank == 0 or worker.rank == 0
         self._files = files
         self._inbox = Inbox()
         self._outbox: list[memoryview] = []
-        self._timeline: dict[str, Any] = {}
+        self._timeline: Timeline | None = None
         self._pushed = PushedCode(shell.namespace)
         # Whether the notebook that sent the current job has this worker's version.
         self._same_keras = True
@@ -64,24 +66,43 @@ class Service:
         since = self._idle_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def hello(self) -> Answer:
-        self._worker.publish(Greeting())
-        busy = self._idle_since is None
-        return self._facts | {"job": self._worker.supervisor.job.id if busy else None}, []
+    async def answer(
+        self, request: Request[Any], buffers: Sequence[memoryview]
+    ) -> Struct | memoryview:
+        log.debug("got %s", type(request).__name__)
+        match request:
+            case requests.Hello():
+                self._worker.publish(Greeting())
+                busy = self._idle_since is None
+                return replace(self._info, job=self._worker.supervisor.job.id if busy else None)
+            case requests.Where():
+                busy = self._worker.supervisor.job.phase == Phase.RUNNING
+                stack = stacks.main_stack() if busy else "  idle"
+                return requests.Stack(busy, stacks.in_tensorflow(), stack)
+            case requests.Complete():
+                return requests.Names(self._shell.names_starting_with(request.text))
+            case requests.Reaches():
+                return requests.YesOrNo(request.way.take(0, memoryview(bytearray(1))))
+            case requests.Download():
+                self._idle_since, start = time.monotonic(), request.offset
+                return self._outbox[request.part][start : start + serialization.CHUNK]
+            case requests.FetchTimeline():
+                recorded, self._timeline = self._timeline, None
+                assert recorded
+                return recorded
+            case requests.FlushLog():
+                self._pump.send()
+            case requests.Interrupt():
+                self._interrupt(request.job)
+            case requests.Upload():
+                self._upload(request, buffers)
+            case requests.Discard():
+                self._discard()
+            case JobRequest():
+                await self._run_job(request)
+        return Done()
 
-    def where(self) -> Answer:
-        busy = self._worker.supervisor.job.phase == Phase.RUNNING
-        stack = stacks.main_stack() if busy else "  idle"
-        return {"busy": busy, "in_tensorflow": stacks.in_tensorflow(), "stack": stack}, []
-
-    def complete(self, text: str) -> Answer:
-        return {"names": self._shell.names_starting_with(text)}, []
-
-    def flush_log(self) -> Answer:
-        self._pump.send()
-        return {}, []
-
-    def interrupt(self, job: str) -> Answer:
+    def _interrupt(self, job: str) -> None:
         with self._job_change:
             state = self._worker.supervisor.job
             if state.id == job:
@@ -89,69 +110,48 @@ class Service:
                 state.changed.set()
             else:
                 self._early_interrupt = job
-        return {}, []
 
-    def reaches(self, way: list[Any]) -> Answer:
-        return {"answer": SharedMemory(*way).take(0, memoryview(bytearray(1)))}, []
-
-    def upload(
-        self,
-        offset: int,
-        sizes: list[int] | None,
-        buffers: Sequence[memoryview] = (),
-        shared: list[Any] | None = None,
-    ) -> Answer:
-        """Takes one piece of the next job's input. The first comes with the parts' sizes."""
+    def _upload(self, request: requests.Upload, buffers: Sequence[memoryview]) -> None:
         self._idle_since = time.monotonic()
-        if sizes:
-            self.discard()
-            total = sum(map(serialization.padded, sizes))
+        if request.sizes:
+            self._discard()
+            total = sum(map(serialization.padded, request.sizes))
             serialization.check_memory(total, "The workers")
-            self._inbox = Inbox(sizes, is_for_host=self._worker.rank == 0)
-        room = self._inbox.data[offset:]
-        if shared:
-            way, slot, length = shared
-            if not SharedMemory(*way).take(slot, room.data[:length]):
+            self._inbox = Inbox(request.sizes, is_for_host=self._worker.rank == 0)
+        room = self._inbox.data[request.offset :]
+        if request.shared:
+            memory, slot, length = request.shared
+            if not memory.take(slot, room.data[:length]):
                 raise UsageError("The notebook's shared memory has gone. Send the data again.")
         else:
             room[: len(buffers[0])] = np.frombuffer(buffers[0], np.uint8)
-        return {}, []
 
-    def download(self, part: int, offset: int) -> Answer:
-        self._idle_since = time.monotonic()
-        return {}, [self._outbox[part][offset : offset + serialization.CHUNK]]
-
-    def timeline(self) -> Answer:
-        recorded, self._timeline = self._timeline, {}
-        return recorded, []
-
-    def discard(self) -> Answer:
+    def _discard(self) -> None:
         self._inbox, self._outbox = Inbox(), []
-        return {}, []
 
-    async def job(self, job: str, ranks: list[int], task: str, **arguments: Any) -> Answer:
-        """Runs a task on `ranks`. All ranks get the request, since all must bring Horovod up."""
-        worker, supervisor = self._worker, self._worker.supervisor
+    async def _run_job(self, request: JobRequest) -> None:
+        worker, supervisor, job = self._worker, self._worker.supervisor, request.job
         with self._job_change:
             state = supervisor.job = JobState(job, interrupts=self._early_interrupt == job)
         self._idle_since = None
         self._files.mark_busy(True)
         worker.reset()
         self._shell.was_interrupted = False
-        parts = self._take_input(arguments.pop("sizes"))
-        self._shell.follow_notebook(*arguments.pop("notebook"))
-        self._same_keras = arguments.pop("same_keras", True)
+        parts = self._take_input(request.sizes)
+        self._shell.follow_notebook(*request.notebook)
+        self._same_keras = request.same_keras
         self._pump.open(worker.publish)
         supervisor.begin(state)
-        worker.recording = supervisor.record() if arguments.pop("timeline", False) else None
+        is_recorded = isinstance(request, requests.RunCell) and request.timeline
+        worker.recording = supervisor.record() if is_recorded else None
         failed = False
         try:
-            if worker.rank in ranks:
-                await self._run(task, parts, **arguments)
+            if worker.rank in request.ranks:
+                await self._run(request, parts)
         except BaseException as error:
             failed = True
-            if worker.spec.strategy == "tf" and uncounted.left_strategy_collective(error):
-                uncounted.abort_strategy()
+            worker.backend.recover(error)
+            log.info("job %s raised %s", job, type(error).__name__)
             is_stop = isinstance(error, KeyboardInterrupt)
             self._pump.log(
                 "Interrupted." if is_stop else "".join(traceback.format_exception(error))
@@ -162,40 +162,41 @@ class Service:
             )
         code_ended = time.monotonic_ns()
         worker.finish(failed)
-        self._timeline = worker.recording.finish(code_ended) if worker.recording else {}
+        self._timeline = worker.recording.finish(code_ended) if worker.recording else None
         worker.recording = None
         self._pump.close()
         sizes = [part.nbytes for part in self._outbox]
         self._idle_since = time.monotonic()
         self._files.mark_busy(False)
         worker.publish(Finished(state.interrupted, sizes, worker.fitted))
-        return {}, []
 
     def _take_input(self, shared_sizes: list[int] | None) -> list[memoryview]:
         """Input for all ranks has crossed from the notebook once, and goes on by MPI."""
         inbox = self._inbox
-        self.discard()
+        self._discard()
         if shared_sizes:
             return spread(inbox, shared_sizes, self._comm, self._is_first_on_host)
         return inbox.parts()
 
-    async def _run(self, task: str, parts: list[memoryview], **arguments: Any) -> None:
-        if task == "cell":
-            keep_value = arguments.pop("keep_value")
-            value = await self._shell.run_cell(**arguments, show=not keep_value)
-            self._pushed.report_differences()
-            if keep_value:
-                # The code has run, and its last value is often there by chance.
-                self._outbox = serialization.pack({"value": None})
-                with suppress(UsageError):
-                    self._outbox = call_user_code(lambda: self._pack({"value": value}))
-            return
-        tasks: dict[str, Callable[..., None]] = {
-            "call": self._call,
-            "push": self._push,
-            "pull": self._pull,
-        }
-        call_user_code(lambda: tasks[task](parts, **arguments))
+    async def _run(self, request: JobRequest, parts: list[memoryview]) -> None:
+        match request:
+            case requests.RunCell():
+                await self._run_cell(request)
+            case requests.Call():
+                call_user_code(lambda: self._call(parts))
+            case requests.Push():
+                call_user_code(lambda: self._pushed.define(serialization.unpack(parts)))
+            case requests.Pull(names=names):
+                call_user_code(lambda: self._pull(names))
+
+    async def _run_cell(self, cell: requests.RunCell) -> None:
+        value = await self._shell.run_cell(cell.source, cell.name, show=not cell.keep_value)
+        self._pushed.report_differences()
+        if cell.keep_value:
+            # The code has run, and its last value is often there by chance.
+            self._outbox = serialization.pack({"value": None})
+            with suppress(UsageError):
+                self._outbox = call_user_code(lambda: self._pack({"value": value}))
 
     def _call(self, parts: list[memoryview]) -> None:
         function, args, kwargs = serialization.unpack(parts)["call"]
@@ -205,10 +206,7 @@ class Service:
             scope.update(self._shell.namespace | scope)
         self._outbox = self._pack({"the result": function(*args, **kwargs)})
 
-    def _push(self, parts: list[memoryview]) -> None:
-        self._pushed.define(serialization.unpack(parts))
-
-    def _pull(self, parts: list[memoryview], names: list[str]) -> None:
+    def _pull(self, names: list[str]) -> None:
         remedy = "Define it in a %%hvd cell first."
         self._outbox = self._pack(
             variables.pick(self._shell.namespace, names, "on the workers", remedy)
@@ -218,11 +216,12 @@ class Service:
         return serialization.pack(values, self._same_keras)
 
 
-def end_when_idle(service: Service, seconds: float, say: Callable[[str], None]) -> None:
+def end_when_idle(service: Service, seconds: float, say: Callable[[Ending], None]) -> None:
     def watch() -> None:
         while (left := seconds - service.idle_seconds) > 0:
             time.sleep(left)
-        say(f"The workers were stopped after {seconds:g} s without a cell (--idle-timeout).")
+        text = f"The workers were stopped after {seconds:g} s without a cell (--idle-timeout)."
+        say(Ending(EndReason.IDLE, text))
 
     threading.Thread(target=watch, name="hvdnb-idle", daemon=True).start()
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
-from hvdnb.errors import HvdnbError
+from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.protocol.events import Failed
 from hvdnb.system.versions import with_untested_remark
 from hvdnb.worker.agreement import Released
@@ -121,4 +121,6 @@ def describe_failure(error: BaseException, released: bool, interrupted: bool) ->
         or bool(_RELEASE_WORDS.search(whole))
         or (released and bool(_THROUGH_HOROVOD.search(whole)))
     )
-    return Failed(report, follow_on, error.name if type(error) is NameError else None)
+    undefined_name = error.name if type(error) is NameError else None
+    is_bare = type(error) is UsageError and reports == [_summary(error)]
+    return Failed(report, follow_on, undefined_name, is_bare)

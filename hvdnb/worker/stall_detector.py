@@ -1,7 +1,7 @@
 """Decides, from all ranks' reports, when a job is over, stuck or to be broken off.
 
 Every rank feeds its detector the same states, clock included, so all reach the same decision in
-the same round. That is what lets them initialise and shut down Horovod together.
+the same round. That is what lets them abort their framework's collectives together.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ _RELEASE_AGAIN_SECONDS = 0.25
 
 
 class Phase(IntEnum):
+    """Where a rank is in its job."""
+
     RUNNING = 0
     MAYBE_WAITING = 1
     WAITING = 2
@@ -31,6 +33,8 @@ class Phase(IntEnum):
 
 
 class RankState(NamedTuple):
+    """What a rank tells the others in each round. All are whole numbers, as MPI sends them."""
+
     phase: int
     clock_ms: int = 0
     # Changes whenever one of the rank's collectives starts or ends.
@@ -44,13 +48,18 @@ class RankState(NamedTuple):
     loop_steps: int = 0
     # Whether the rank has ended the job with only a part of an optimizer's state.
     is_split: int = 0
+    # The counts of its `ByteCollectives`.
+    byte_agreements: int = 0
+    transfers: int = 0
 
 
 @dataclass
 class Decision:
+    """What every supervisor does in this round."""
+
     over: bool = False
     stalled: bool = False
-    # Shut Horovod down, which makes every pending and later collective raise.
+    # Make every pending and later collective raise.
     release: bool = False
     signal: bool = False
     add_process_sets: bool = False
@@ -60,6 +69,8 @@ class Decision:
 
 
 class StallDetector:
+    """Follows one job. It has no clock or input but the states that it is given."""
+
     def __init__(self, step_seconds: float = STEP_SECONDS) -> None:
         self._step_seconds = step_seconds
         self.interrupted_at: float | None = None

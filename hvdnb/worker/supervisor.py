@@ -11,17 +11,19 @@ import threading
 import time
 import traceback
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdnb.backends.horovod_tf import uncounted
-from hvdnb.backends.horovod_tf.runtime import Ranks, Runtime
 from hvdnb.config.batch_mode import SAVE_SECONDS, is_batch_job
 from hvdnb.errors import UsageError
 from hvdnb.protocol.events import Event, Stalled, WaitingFor
+from hvdnb.system.logs import log
 from hvdnb.worker import stacks
 from hvdnb.worker.agreement import Agreement, Released
+from hvdnb.worker.backend import Backend, Ranks
+from hvdnb.worker.byte_collectives import ByteCollectives
 from hvdnb.worker.stall_detector import Phase, RankState, StallDetector
 from hvdnb.worker.timeline import Recording
 
@@ -58,22 +60,23 @@ class JobState:
 
 
 class Supervisor:
-    def __init__(
-        self, world: Any, runtime: Runtime, publish: Callable[[Event], None], has_strategy: bool
-    ) -> None:
+    """Begins and ends each job with the other ranks, and frees this rank when one goes wrong."""
+
+    def __init__(self, world: Any, backend: Backend, publish: Callable[[Event], None]) -> None:
         self._comm = world.Dup()
-        self._runtime = runtime
+        self._backend, self._activity = backend, backend.activity
         self._publish = publish
-        self._jobs: queue.SimpleQueue[JobState] = queue.SimpleQueue()
-        self._uncounted = ["collective"] * has_strategy + ["horovod"] * (not runtime.built_by_hvdnb)
+        self._jobs: queue.Queue[JobState] = queue.Queue()
         self._last_progress = 0
         self._last_cpu = (0.0, 0.0)
         self.job = JobState("", phase=Phase.DONE)
         self.agreement = Agreement(world.Dup(), lambda: self.job.released)
+        self.collectives = ByteCollectives(world, lambda: self.job.released)
+        self._agreements = [self.agreement, self.collectives.agreement]
         threading.Thread(target=self._serve, name="hvdnb-supervisor", daemon=True).start()
 
     def begin(self, job: JobState) -> None:
-        """Returns once all ranks have begun the job and Horovod is up."""
+        """Returns once all ranks have begun the job and can communicate."""
         self.job = job
         self._jobs.put(job)
         job.ready.wait()
@@ -96,10 +99,14 @@ class Supervisor:
 
     def waited_seconds(self) -> float:
         """For how long, in all, this rank has waited for others."""
-        return self._runtime.waited_seconds() + self.agreement.waited_seconds
+        return self._activity.waited_seconds() + sum(a.waited_seconds for a in self._agreements)
+
+    def wait_until_idle(self) -> None:
+        """The back end ends a job a moment after `end` has returned."""
+        self._jobs.join()
 
     def record(self) -> Recording:
-        return Recording(self._runtime, self.agreement, self._comm.size)
+        return Recording(self._activity, self._agreements, self._comm.size)
 
     def begin_loop_step(self) -> None:
         """After an interrupt, raises on all ranks before the same step, without a collective."""
@@ -128,13 +135,14 @@ class Supervisor:
         try:
             while True:
                 self._supervise(self._jobs.get())
+                self._jobs.task_done()
         except BaseException:
             # Without its supervisor a worker would hang all others; its death is reported.
             os.write(2, traceback.format_exc().encode())
             os._exit(70)
 
     def _supervise(self, job: JobState) -> None:
-        self._runtime.start()
+        self._backend.begin_job()
         job.ready.set()
         detector = StallDetector(SAVE_SECONDS) if is_batch_job() else StallDetector()
         began = time.monotonic()
@@ -159,25 +167,27 @@ class Supervisor:
             if decision.add_process_sets and request:
                 self._add_process_sets(job, request)
             if decision.release:
+                if not job.released:
+                    phases = Counter(Phase(report.phase).name for report in reports)
+                    log.info("job %s: freeing the ranks, which are %s", job.id, dict(phases))
                 job.released = True
-                if "collective" in self._uncounted and uncounted.in_collective("collective"):
-                    uncounted.abort_strategy()
-                self._runtime.start()
-                self._runtime.stop()
+                self._backend.abort()
             if decision.signal and job.phase == Phase.RUNNING:
                 signal.pthread_kill(stacks.MAIN_THREAD, signal.SIGINT)
         self.agreement.settle(max(report.agreements for report in reports))
+        most = max(report.byte_agreements for report in reports)
+        self.collectives.settle(most, [report.transfers for report in reports])
         job.interrupted = detector.interrupted_at is not None
         job.is_split = any(report.is_split for report in reports)
         job.over.set()
-        self._runtime.stop()
+        self._backend.end_job()
 
     def _add_process_sets(self, job: JobState, request: _SetRequest) -> None:
         wishes = self._comm.allgather((request.listed, request.from_comms))
         refusal = ""
         if all(listed == request.listed for listed, _ in wishes):
             from_comms = sorted(ranks for _, sets in wishes for ranks in sets)
-            self._runtime.add_process_sets([*request.listed, *from_comms])
+            self._backend.add_process_sets([*request.listed, *from_comms])
         else:
             refusal = (
                 f"The ranks ask for different process sets: {[listed for listed, _ in wishes]}. "
@@ -187,19 +197,18 @@ class Supervisor:
         request.answer.put(refusal)
 
     def _report(self, job: JobState, request: _SetRequest | None, elapsed: float) -> RankState:
-        entered, left = self._runtime.queue_counts()
-        progress = entered + left + self.agreement.count
+        # First: once the rank has ended the job, its counts no longer change.
         phase, computing = job.phase, False
+        entered, left = self._activity.queue_counts()
+        progress = entered + left + sum(agreement.count for agreement in self._agreements)
         if phase == Phase.RUNNING:
             if request:
                 phase = Phase.ADDING_PROCESS_SETS
-            elif self.agreement.waiting:
+            elif any(agreement.waiting for agreement in self._agreements):
                 phase = Phase.WAITING
             elif entered > left:
                 phase, computing = Phase.WAITING, self._is_computing()
-            elif progress == self._last_progress and any(
-                map(uncounted.in_collective, self._uncounted)
-            ):
+            elif progress == self._last_progress and self._activity.may_be_waiting():
                 phase = Phase.RUNNING if self._is_computing() else Phase.MAYBE_WAITING
         self._last_progress = progress
         if phase == Phase.MAYBE_WAITING:
@@ -215,12 +224,14 @@ class Supervisor:
             agreements=self.agreement.count,
             loop_steps=job.loop_steps,
             is_split=job.is_split,
+            byte_agreements=self.collectives.agreement.count,
+            transfers=self.collectives.transfers,
         )
 
     def _is_computing(self) -> bool:
-        """Whether threads other than Horovod's and this one have used a tenth of a core."""
+        """Whether threads other than the collectives' and this one have used a tenth of a core."""
         now = time.monotonic()
-        used = time.process_time() - time.thread_time() - self._runtime.cpu_seconds()
+        used = time.process_time() - time.thread_time() - self._activity.cpu_seconds()
         (then, before), self._last_cpu = self._last_cpu, (now, used)
         return used - before > 0.1 * (now - then)
 

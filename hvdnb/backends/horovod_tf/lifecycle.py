@@ -7,8 +7,9 @@ from typing import Any
 from horovod.tensorflow import mpi_ops
 from mpi4py import MPI
 
-from hvdnb.backends.horovod_tf.runtime import Ranks, Runtime
+from hvdnb.backends.horovod_tf.runtime import Runtime
 from hvdnb.errors import UsageError
+from hvdnb.worker.backend import Ranks
 from hvdnb.worker.supervisor import Supervisor
 
 _CONSTANTS = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
@@ -28,6 +29,8 @@ def _constant(value: Any) -> Any:
 
 
 class Lifecycle:
+    """Its public methods take the place of Horovod's functions of those names."""
+
     def __init__(self, runtime: Runtime, supervisor: Supervisor) -> None:
         self._runtime = runtime
         self._supervisor = supervisor

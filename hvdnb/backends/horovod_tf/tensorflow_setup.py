@@ -2,41 +2,24 @@
 
 import json
 import os
-import socket
 from contextlib import suppress
 from typing import Any
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import Placement
+from hvdnb.system.ports import free_port
 from hvdnb.worker import allocator
 
 
-def configure(spec: ClusterSpec, placement: Placement, world: Any, address: str) -> list[str]:
-    """Imports TensorFlow without starting it, so that cells can configure it. Returns notes."""
-    master_address, master_port = world.bcast((address, _free_port(address)))
-    os.environ.update(
-        RANK=str(world.rank),
-        LOCAL_RANK=str(placement.local_rank),
-        WORLD_SIZE=str(world.size),
-        MASTER_ADDR=spec.environment.get("MASTER_ADDR", master_address),
-        MASTER_PORT=spec.environment.get("MASTER_PORT", str(master_port)),
-    )
-    return load_tensorflow(spec, placement)
-
-
 def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
-    """The part of `configure` that needs no other rank."""
+    """Imports TensorFlow without starting it, so that cells can configure it. Returns notes."""
     if placement.gpu:
         allocator.keep_freed_memory()
     else:
         tune_for_cpu()
-    os.environ.update(
-        # Horovod's collectives are TensorFlow operations, whatever ~/.keras prefers.
-        KERAS_BACKEND="tensorflow",
-        # Keras loads matplotlib, which reads this only once.
-        MPLBACKEND=spec.environment.get("MPLBACKEND", "module://matplotlib_inline.backend_inline"),
-    )
+    # Horovod's collectives are TensorFlow operations, whatever ~/.keras prefers.
+    os.environ["KERAS_BACKEND"] = "tensorflow"
     # Process sets are added by re-initialising, which needs no polling in every cycle.
     os.environ.pop("HOROVOD_DYNAMIC_PROCESS_SETS", None)
     if spec.legacy_keras:
@@ -112,13 +95,7 @@ def strategy_names(spec: ClusterSpec, world: Any, address: str) -> dict[str, Any
         return {}
     import tensorflow as tf
 
-    addresses = world.allgather(f"{address}:{_free_port(address)}")
+    addresses = world.allgather(f"{address}:{free_port(address)}")
     task = {"type": "worker", "index": world.rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
     return {"strategy": tf.distribute.MultiWorkerMirroredStrategy()}
-
-
-def _free_port(address: str) -> int:
-    with socket.socket() as probe:
-        probe.bind((address, 0))
-        return probe.getsockname()[1]

@@ -19,7 +19,6 @@ from hvdnb.batch.standalone.group import Group
 from hvdnb.batch.standalone.launchers import announced_size
 from hvdnb.batch.standalone.plain_cells import Finish, Packed, PlainCells, display, pack
 from hvdnb.batch.steps import ScriptStep
-from hvdnb.batch.wording import without_notebook_advice
 from hvdnb.client.diagnosis import diagnose, drift_warnings
 from hvdnb.config.arguments import start_options
 from hvdnb.config.spec import ClusterSpec
@@ -29,6 +28,7 @@ from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.jupyter.parsers import pulled_names, variable_names
 from hvdnb.serialization import variables
 from hvdnb.serialization.import_path import ImportPath
+from hvdnb.system.logs import log, log_to_stderr
 from hvdnb.worker.pushed_code import PushedCode
 
 _HASHES_DIFFER = (
@@ -51,7 +51,9 @@ def run_as_rank(steps: Sequence[ScriptStep], path: str) -> NoReturn:
     os.environ.update(spec.environment)
     status = 1
     try:
+        log_to_stderr("rank")
         group = _join(spec)
+        log.info("joined as rank %d of %d", group.rank, group.size)
         if group.rank == 0 and (asked := line.get("workers", "")) not in ("", str(group.size)):
             note = f"the notebook had {asked} workers, and this job has {group.size}."
             print(f"hvdnb: {note}", file=sys.stderr)
@@ -233,7 +235,7 @@ class _Job:
                 "stopped by a signal. A fit with checkpoint= resumes when the job is run again."
             )
             raise _Ended(reason, 128 + signal.SIGTERM)
-        if error:
-            raise _Ended(without_notebook_advice(error), 1)
+        if isinstance(error, HvdnbError):
+            raise _Ended(error.cause, 1)
         for warning in drift_warnings(job) if checks_drift and group.rank == 0 else ():
             print(warning, file=sys.stderr)

@@ -34,6 +34,7 @@ from hvdnb.toolchain.environment import installed_horovod
 from hvdnb.worker import stacks
 from hvdnb.worker.agreement import UNINTERRUPTIBLE
 from hvdnb.worker.assembly import assemble
+from hvdnb.worker.supervisor import JobState
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _POLL_SECONDS = 0.01
@@ -51,7 +52,7 @@ class _Board:
 
 class MpiGroup(Group):
     def __init__(self, spec: ClusterSpec) -> None:
-        if installed_horovod() is None:
+        if spec.framework == "tensorflow" and installed_horovod() is None:
             raise SetupError("Horovod is not installed here. Run `hvdnb setup` once.")
         self._spec = spec
         self._our_cycle_time = "HOROVOD_CYCLE_TIME" not in os.environ
@@ -101,19 +102,17 @@ class MpiGroup(Group):
         settle(placement, placements, topology, spec)
         hosts = [host for host, _ in machines]
         address, folder = _own_address(hosts), self._host_folder(hosts)
-        self._worker, self._runtime, names, notes = assemble(
+        self._worker, names = assemble(
             spec, placement, world, address, self._our_cycle_time, self._hear, folder
         )
         self._supervisor = self._worker.supervisor
         self._watch_signals()
         if self.rank == 0:
+            notes = self._worker.backend.notes
             print(describe_placements(placements, spec), *notes, sep="\n", file=sys.stderr)
         return names
 
     def run(self, work: Callable[[], None]) -> Outcome:
-        from hvdnb.backends.horovod_tf import uncounted
-        from hvdnb.worker.supervisor import JobState
-
         outcome = self._outcome = Outcome()
         self._board, self._view = _Board(), TextView()
         self._worker.reset()
@@ -122,8 +121,7 @@ class MpiGroup(Group):
         try:
             _interruptibly(work)
         except BaseException as error:
-            if self._spec.strategy == "tf" and uncounted.left_strategy_collective(error):
-                uncounted.abort_strategy()
+            self._worker.backend.recover(error)
             outcome.failure = stacks.describe_failure(error, state.released, self._was_interrupted)
             self._give_up_in(self._spec.restart_after)
         self._worker.finish(outcome.failure is not None)
@@ -134,8 +132,8 @@ class MpiGroup(Group):
         return outcome
 
     def leave(self) -> None:
-        while hasattr(self, "_runtime") and self._runtime._up:  # The supervisor shuts it down.
-            time.sleep(_POLL_SECONDS)
+        if hasattr(self, "_supervisor"):
+            self._supervisor.wait_until_idle()
         self.share(None)
         if self._own_folder:
             self._own_folder.cleanup()

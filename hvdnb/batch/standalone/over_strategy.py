@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from hvdnb.backends.horovod_tf import tensorflow_setup
+from hvdnb.backends.mpi_only import RankInfo
 from hvdnb.batch.standalone.group import Group, Outcome
 from hvdnb.batch.standalone.placing import place_rank, settle
 from hvdnb.config.spec import ClusterSpec
@@ -55,13 +55,7 @@ class StrategyGroup(Group):
             )
         os.environ.update(environment)
         tensorflow_setup.seed(self._spec)
-        hvd = SimpleNamespace(
-            init=lambda: None,
-            rank=lambda: self.rank,
-            size=lambda: self.size,
-            local_rank=lambda: 0,
-            local_size=lambda: 1,
-        )
+        hvd = RankInfo(self.rank, self.size, local_rank=0, local_size=1)
         return {"hvd": hvd, "strategy": self._strategy}
 
     def share(self, value: Any, root: int = 0) -> Any:

@@ -17,8 +17,7 @@ def map_hosts(state: State, usage: Mapping[int, Usage]) -> list[HostView]:
         by_host[placement.host].append(placement)
     hosts = []
     for name, placements in by_host.items():
-        fields = state.topologies.get(name)
-        topology = Topology.from_json(fields) if fields else Topology(())
+        topology = state.topologies.get(name, Topology(()))
         sockets = _sockets(topology.cores, placements, usage)
         hosts.append(HostView(name, sockets, _gpus(topology, placements, usage)))
     return hosts

@@ -8,6 +8,7 @@ from hvdnb.client.deadline import OUTSIDE_SIGNAL_SECONDS
 from hvdnb.client.registry import Record
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import ClusterError
+from hvdnb.protocol.requests import Hello, Interrupt
 
 _CONNECT_SECONDS = 8.0
 _WAIT_SECONDS = 8.0
@@ -21,7 +22,7 @@ def interrupt(record: Record) -> None:
         if record.why_ended():
             raise
         # Code that holds the GIL answers no greeting, yet may still check for signals.
-        agents.ask(record, _busy_ranks(record), "interrupt")
+        agents.interrupt(record, _busy_ranks(record))
         time.sleep(OUTSIDE_SIGNAL_SECONDS)
         stuck = _busy_ranks(record)
     else:
@@ -42,18 +43,18 @@ def _busy_ranks(record: Record) -> list[int]:
 
 def _break_off(connection: Connection) -> list[int]:
     """Returns the ranks that are still in the job."""
-    job = next((facts["job"] for facts in connection.facts if facts["job"]), None)
+    job = next((info.job for info in connection.workers if info.job), None)
     if job is None:
         return []
-    connection.send(range(connection.size), "interrupt", urgent=True, job=job)
+    connection.send(range(connection.size), Interrupt(job))
     began, has_signalled = time.monotonic(), False
     while True:
         time.sleep(0.2)
-        answers = dict(enumerate(connection.ask_all("hello", 1.0)))
-        stuck = [rank for rank, facts in answers.items() if not facts or facts["job"] == job]
+        answers = dict(enumerate(connection.ask_all(Hello(), 1.0)))
+        stuck = [rank for rank, info in answers.items() if not info or info.job == job]
         elapsed = time.monotonic() - began
         if not stuck or elapsed > _WAIT_SECONDS:
             return stuck
         if elapsed > OUTSIDE_SIGNAL_SECONDS and not has_signalled:
             has_signalled = True
-            agents.ask(connection.record, stuck, "interrupt")
+            agents.interrupt(connection.record, stuck)

@@ -1,14 +1,14 @@
 """The end of a cluster's logs, as plain text."""
 
-import os
 import re
-from contextlib import suppress
 
 from hvdnb.client import agents
 from hvdnb.client.registry import Record
 from hvdnb.config.values import parse_count
+from hvdnb.coordinator.state import LAUNCH_LOG
 from hvdnb.errors import UsageError
 from hvdnb.jupyter.server.redaction import redact
+from hvdnb.system.files import read_end
 
 LAUNCHER = "launcher"
 _MOST_CHARACTERS = 200_000
@@ -22,7 +22,7 @@ def read_tail(record: Record, source: str, lines: str) -> str:
         raise UsageError(f"{record.name} runs on {record.host}. Read its logs there.")
     ranks = [str(placement.rank) for placement in record.state().placements]
     if source == LAUNCHER:
-        text = _launcher_log(record)
+        text = read_end(record.folder / LAUNCH_LOG, 2 * _MOST_CHARACTERS)[0]
     elif source in ranks:
         text = agents.read_log(record, int(source), count).partition("\n")[2]
     else:
@@ -31,10 +31,3 @@ def read_tail(record: Record, source: str, lines: str) -> str:
     # A progress bar overwrites its line.
     shown = [line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip("\n").split("\n")]
     return redact(_COLOURS.sub("", "\n".join(shown[-count:])), record)[-_MOST_CHARACTERS:]
-
-
-def _launcher_log(record: Record) -> str:
-    with suppress(FileNotFoundError), (record.folder / "launch.log").open("rb") as log:
-        log.seek(max(0, os.fstat(log.fileno()).st_size - 2 * _MOST_CHARACTERS))
-        return log.read().decode(errors="replace")
-    return ""

@@ -151,7 +151,7 @@ class Manager:
 
 def _running_phase(state: State, owner: Owner | None, usage: Mapping[int, Usage]) -> Phase:
     if not state.placements:
-        return "queued" if state.job and state.stage.startswith(state.job) else "starting"
+        return "queued" if state.is_queued else "starting"
     if owner and not owner.connected and owner.process.is_alive():
         return "starting"
     if any(rank.busy for rank in usage.values()):

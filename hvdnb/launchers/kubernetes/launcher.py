@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from hvdnb.agent.ticket import Ticket
+from hvdnb.agent.ticket import UNREACHABLE_STATUS, Ticket
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import name_ranks
-from hvdnb.errors import ClusterError, UsageError
-from hvdnb.launchers.base import Launcher
+from hvdnb.errors import ClusterError, EndReason, UsageError
+from hvdnb.launchers.base import JobNews, Launcher
 from hvdnb.launchers.kubernetes import manifests
 from hvdnb.launchers.kubernetes.commands import TOO_OLD, Kubectl, Refused
 from hvdnb.launchers.kubernetes.manifests import LEASE_SECONDS, Manifest
@@ -28,6 +28,8 @@ from hvdnb.launchers.kubernetes.states import (
     pod_standing,
 )
 from hvdnb.placement.topology import Topology
+from hvdnb.protocol.endings import Ending
+from hvdnb.system.logs import LEVEL_VARIABLE, log
 
 _LONGEST_POLL_SECONDS = 5.0
 _SETTLING_SECONDS = 8.0
@@ -35,6 +37,8 @@ _DELETION_SECONDS = 20.0
 
 
 class KubernetesLauncher(Launcher):
+    """Creates an Indexed Job with one pod for each host, and follows its pods."""
+
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
         self._job = f"hvd-{folder.name[-6:] or 'pod'}"
@@ -43,6 +47,7 @@ class KubernetesLauncher(Launcher):
         self._pods = [Host(f"{self._job}-{n}", k) for n, k in enumerate(manifests.pod_sizes(spec))]
         self._may_exist = False
         self._failure: str | None = None
+        self._has_reported_failure = False
         self._all_have_called = False
         self._poll_now = threading.Event()
 
@@ -78,13 +83,15 @@ class KubernetesLauncher(Launcher):
         self._kubectl.create(manifests.ticket_secret(job["metadata"], ticket.encode()))
         # Without the right to do this, the deadline would end the workers in the middle of a job.
         self._kubectl.set_deadline(self._job, LEASE_SECONDS)
-        self.news = {"job": self._title}
+        self.news = JobNews(self._title)
+        log.info("following %s", self._title)
         threading.Thread(target=self._follow, daemon=True).start()
 
     def check(self, absent: list[str]) -> None:
         if self._all_have_called:
             return
         if self._failure:
+            self._has_reported_failure = True
             raise ClusterError(self._failure)
         if self.hosts and not absent:
             self._all_have_called = True
@@ -92,7 +99,8 @@ class KubernetesLauncher(Launcher):
 
     def environment(self) -> dict[str, str]:
         """The others describe the notebook's own image and host."""
-        return {name: value for name, value in os.environ.items() if name.startswith("HOROVOD_")}
+        wanted = ("HOROVOD_", LEVEL_VARIABLE)
+        return {name: value for name, value in os.environ.items() if name.startswith(wanted)}
 
     def hurry(self) -> None:
         self._poll_now.set()
@@ -105,15 +113,17 @@ class KubernetesLauncher(Launcher):
         quota = min(max(1, int(cpus)), topology.quota or len(topology.cores))
         return replace(topology, quota=quota, is_shared=True)
 
-    def explain_end(self, reason: str) -> str:
-        if not self.news or reason == self._failure:
-            return reason
+    def explain_end(self, ending: Ending) -> Ending:
+        if not self.news.job or self._has_reported_failure:
+            return ending
         with suppress(ClusterError):
             for index, standing in self._settled_standings().items():
                 if standing.outlook == "failed":
-                    known = [reason] * standing.agent_survived
-                    return "\n".join([*known, self._sentence(index, standing)])
-        return reason
+                    text = self._sentence(index, standing)
+                    if standing.agent_survived:
+                        text = f"{ending.text}\n{text}"
+                    return Ending(EndReason.EVICTED, text)
+        return ending
 
     def stop(self) -> None:
         if not self._may_exist:
@@ -189,14 +199,16 @@ class KubernetesLauncher(Launcher):
                 raise Refused(self._early_end(index, standing, pods[index]))
         if all(standing.outlook == "running" for standing in standings.values()):
             if not self.hosts:
-                self.news, self.hosts = {"job": self._title}, self._pods
+                self.news, self.hosts = JobNews(self._title), self._pods
             return None
         blocked = (self._sentence(n, s) for n, s in standings.items() if s.outlook == "blocked")
         obstacle = next(blocked, None)
         counts = Counter(standing.state for standing in standings.values())
         states = ", ".join(f"{count} {state}" for state, count in counts.items())
-        stage = f"{self._title}: {states}" + f". {obstacle}" * bool(obstacle)
-        self.news = {"job": self._title, "stage": " ".join(stage.split())}
+        waits = f"{self._title}: {states}"
+        if obstacle:
+            waits += f". {obstacle}"
+        self.news = JobNews(self._title, " ".join(waits.split()))
         return obstacle
 
     def _pods_by_index(self) -> dict[int, Manifest]:
@@ -227,8 +239,9 @@ class KubernetesLauncher(Launcher):
         return f"Pod {self._pods[index].name} ({ranks}) {standing.cause}\n{standing.remedy}".strip()
 
     def _early_end(self, index: int, standing: Standing, pod: Manifest) -> str:
-        words, remedy = self._kubectl.last_words(pod, last_to_end(pod)["name"]), ""
-        if "cannot connect to the notebook's host" in words:
+        container = last_to_end(pod)
+        words, remedy = self._kubectl.last_words(pod, container["name"]), ""
+        if container["state"]["terminated"].get("exitCode") == UNREACHABLE_STATUS:
             remedy = "If the notebook is a pod, a NetworkPolicy or a mesh may keep the workers out."
         elif "No module named" in words or "Unknown option: -P" in words:
             remedy = NEEDS_HVDNB

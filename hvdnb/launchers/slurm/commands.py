@@ -5,22 +5,32 @@ import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hvdnb.errors import ClusterError
+from hvdnb.errors import ClusterError, EndReason
+from hvdnb.protocol.endings import Ending
+from hvdnb.system.logs import log
 
 _TIMEOUT_SECONDS = 60
 WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
 _ENDINGS = {
-    "TIMEOUT": "reached its time limit. Ask for more with --time, and save with checkpoint=",
-    "DEADLINE": "passed its deadline",
-    "CANCELLED": "was cancelled",
-    "PREEMPTED": "was preempted by another job",
-    "NODE_FAIL": "lost a node",
-    "BOOT_FAIL": "got a node that did not boot",
-    "OUT_OF_MEMORY": "ran out of memory. Ask for more with --sbatch-args=--mem=SIZE",
+    "TIMEOUT": (
+        EndReason.TIME_LIMIT,
+        "reached its time limit. Ask for more with --time, and save with checkpoint=",
+    ),
+    "DEADLINE": (EndReason.TIME_LIMIT, "passed its deadline"),
+    "CANCELLED": (EndReason.CANCELLED, "was cancelled"),
+    "PREEMPTED": (EndReason.EVICTED, "was preempted by another job"),
+    "NODE_FAIL": (EndReason.HOST_LOST, "lost a node"),
+    "BOOT_FAIL": (EndReason.HOST_LOST, "got a node that did not boot"),
+    "OUT_OF_MEMORY": (
+        EndReason.EVICTED,
+        "ran out of memory. Ask for more with --sbatch-args=--mem=SIZE",
+    ),
 }
 
 
 class JobStatus(NamedTuple):
+    """What squeue says of a job."""
+
     state: str
     reason: str = ""
     nodes: str = ""
@@ -46,12 +56,17 @@ class JobStatus(NamedTuple):
             )
         )
 
-    @property
-    def ending(self) -> str | None:
-        return _ENDINGS.get("TIMEOUT" if self.reason == "TimeLimit" else self.state)
+    def ending(self, job: str) -> Ending | None:
+        """If Slurm has ended the job."""
+        state = "TIMEOUT" if self.reason == "TimeLimit" else self.state
+        if state not in _ENDINGS:
+            return None
+        reason, words = _ENDINGS[state]
+        return Ending(reason, f"Slurm job {job} {words}.")
 
 
 def _run(command: list[str], environment: Mapping[str, str], text: str = "") -> str:
+    log.debug("running %s", command[0])
     try:
         done = subprocess.run(
             command,

@@ -16,12 +16,14 @@ from hvdnb.agent.ticket import TICKET_VARIABLE, Ticket
 from hvdnb.config.hosts import Host, expand_counts, expand_nodes
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, UsageError
-from hvdnb.launchers.base import Launcher
+from hvdnb.launchers.base import JobNews, Launcher
 from hvdnb.launchers.slurm import commands
 from hvdnb.launchers.slurm.commands import JobStatus
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import hosts_needed
+from hvdnb.protocol.endings import Ending
 from hvdnb.system.children import Child
+from hvdnb.system.logs import log
 
 # Slurm's commands read many of an enclosing job's variables as options. These are the site's.
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
@@ -42,6 +44,8 @@ def _outside_any_job() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The Slurm job that this process runs in."""
+
     job: str
     hosts: list[Host]
 
@@ -73,9 +77,9 @@ class _SlurmLauncher(Launcher):
     _job = ""
     _status: JobStatus | None = None
 
-    def explain_end(self, reason: str) -> str:
+    def explain_end(self, ending: Ending) -> Ending:
         status = self._settled_status()
-        return f"Slurm job {self._job} {status.ending}." if status and status.ending else reason
+        return (status and status.ending(self._job)) or ending
 
     def _agent_command(self) -> list[str]:
         command = super()._agent_command()
@@ -99,21 +103,22 @@ class _SlurmLauncher(Launcher):
                 self._poll_now.clear()
 
         self._job, self._poll_now = job, threading.Event()
-        self.news = {"job": f"Slurm job {job}"}
+        self.news = JobNews(f"Slurm job {job}")
+        log.info("following Slurm job %s", job)
         threading.Thread(target=poll, daemon=True).start()
 
     def _learn(self, status: JobStatus) -> None:
-        news = self.news.copy()
         if status.state in commands.WAITING and not self.hosts:
             reason = "" if status.reason == "None" else f" ({status.reason})"
-            news["stage"] = f"Slurm job {self._job} is {status.state}{reason}"
+            waits = f"Slurm job {self._job} is {status.state}{reason}"
             if status.asks_too_much:
-                news["stage"] += ". It asks for more than is allowed: interrupt, and ask for less."
+                waits += ". It asks for more than is allowed: interrupt, and ask for less."
+            self.news = JobNews(self.news.job, waits)
         elif status.state == "RUNNING":
             left = status.seconds_left
-            news["ends_at"] = None if left is None else round(time.time()) + left
-            news.pop("stage", None)
-        self.news, self._status = news, status
+            ends_at = None if left is None else round(time.time()) + left
+            self.news = JobNews(self.news.job, ends_at=ends_at)
+        self._status = status
 
     def _settled_status(self) -> JobStatus | None:
         """Slurm says why a job ended only when its processes have gone."""
@@ -127,6 +132,8 @@ class _SlurmLauncher(Launcher):
 
 
 class StepLauncher(_SlurmLauncher):
+    """Runs `srun` in the surrounding job."""
+
     def __init__(self, spec: ClusterSpec, folder: Path, allocation: Allocation) -> None:
         super().__init__(spec, folder)
         self._allocation = allocation
@@ -167,6 +174,8 @@ class StepLauncher(_SlurmLauncher):
 
 
 class BatchLauncher(_SlurmLauncher):
+    """Submits a new job with `sbatch`."""
+
     def rehearse(self) -> None:
         commands.rehearse(self._command(), self._script(), _outside_any_job())
 
@@ -240,7 +249,9 @@ class BatchLauncher(_SlurmLauncher):
         directives = [
             f"--{name}={shlex.quote(str(value))}" for name, value in options.items() if value
         ]
-        directives += ["--no-requeue", *["--exclusive"] * (not spec.workers and not tasks_per_node)]
+        directives.append("--no-requeue")
+        if not spec.workers and not tasks_per_node:
+            directives.append("--exclusive")
         folder, log = (
             shlex.quote(str(path)) for path in (self._folder, self._folder / "slurm.log")
         )

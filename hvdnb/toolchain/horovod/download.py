@@ -17,8 +17,8 @@ from typing import IO
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 from hvdnb.errors import SetupError
+from hvdnb.system.files import appearing_whole
 from hvdnb.toolchain.horovod.indexes import IndexSettings, configured_indexes
-from hvdnb.toolchain.store import appearing_whole
 
 _TIMEOUT = 30
 

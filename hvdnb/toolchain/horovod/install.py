@@ -15,8 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hvdnb.errors import SetupError
+from hvdnb.system.files import appearing_whole
 from hvdnb.toolchain.horovod.wheel import DIST_INFO, record_line
-from hvdnb.toolchain.store import Report, appearing_whole, locked
+from hvdnb.toolchain.store import Report, locked
 
 READ_ONLY_REMEDY = (
     "Ask its owner to run `hvdnb setup`, or install hvdnb in an environment of your own "

@@ -6,9 +6,10 @@ import tarfile
 from pathlib import Path
 
 from hvdnb.errors import SetupError
+from hvdnb.system.files import appearing_whole
 from hvdnb.toolchain.horovod.download import download, sha256_of
 from hvdnb.toolchain.horovod.recipe import SOURCE_SHA256, VERSION
-from hvdnb.toolchain.store import Report, appearing_whole, cache_folder
+from hvdnb.toolchain.store import Report, cache_folder
 
 FILE_NAME = f"horovod-{VERSION}.tar.gz"
 

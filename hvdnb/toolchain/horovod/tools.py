@@ -15,8 +15,9 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from hvdnb.errors import SetupError
+from hvdnb.system.files import appearing_whole
 from hvdnb.toolchain.horovod.download import download
-from hvdnb.toolchain.store import Report, appearing_whole, cache_folder, locked
+from hvdnb.toolchain.store import Report, cache_folder, locked
 
 # 3.18 brought CUDA C++17. CMake 4 drops policies that Horovod's bundled projects ask for.
 _OLDEST_CMAKE, _TOO_NEW_CMAKE = Version("3.18"), Version("4")

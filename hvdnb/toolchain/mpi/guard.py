@@ -12,7 +12,8 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdnb.toolchain.store import appearing_whole, cache_folder, digest
+from hvdnb.system.files import appearing_whole
+from hvdnb.toolchain.store import cache_folder, digest
 
 _SOURCE = Path(__file__).with_suffix(".c")
 

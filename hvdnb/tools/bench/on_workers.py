@@ -14,11 +14,11 @@ from hvdnb.errors import UsageError
 from hvdnb.tools.bench import models
 from hvdnb.tools.bench.data import find_records
 from hvdnb.tools.bench.workload import Accuracy, Speed, Transfer, Workload
-from hvdnb.training import exchange
 from hvdnb.training.data import tfrecords
 from hvdnb.training.evaluation import evaluate
 from hvdnb.training.fit import fit
 from hvdnb.training.prediction import predict
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note
 
 _ALLREDUCE_BYTES = [4, *(1024 * 16**power for power in range(5))]

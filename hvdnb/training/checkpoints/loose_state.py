@@ -10,7 +10,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange
 from hvdnb.training.checkpoints.optimizer_state import rate_of
 from hvdnb.training.checkpoints.pairing import paired
 from hvdnb.training.gradients.optimizers import (
@@ -21,6 +20,7 @@ from hvdnb.training.gradients.optimizers import (
 )
 from hvdnb.training.gradients.reduction import variable_key
 from hvdnb.training.model_state import attributes, replicas
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _KERAS_OWN = (

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.checkpoints import (
     adapters,
     callback_memory,
@@ -25,9 +24,10 @@ from hvdnb.training.checkpoints.settings import Arguments, describe_arguments
 from hvdnb.training.checkpoints.state import FitState, from_saved, place_of
 from hvdnb.training.gradients.optimizers import build
 from hvdnb.training.model_state import replicas
-from hvdnb.training.once import once
 from hvdnb.training.step.steps import has_own_train_step
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
+from hvdnb.worker.once import once
 
 
 class Checkpoints:

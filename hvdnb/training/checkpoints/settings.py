@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import keras
 
-from hvdnb.training import exchange
 from hvdnb.training.checkpoints import code_digests, optimizer_state
 from hvdnb.training.checkpoints.descriptions import config_of, describe, differences
 from hvdnb.training.data import pipeline_digest
@@ -13,6 +12,7 @@ from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import ArrayFeed, Feed, RecordFeed
 from hvdnb.training.gradients.optimizers import optimizers_by_path, reducer_of
 from hvdnb.training.model_state.attributes import is_users
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 # They play no part in a step.

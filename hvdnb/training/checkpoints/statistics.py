@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from hvdnb.training import exchange
 from hvdnb.training.model_state import replicas
 from hvdnb.training.step import steps
+from hvdnb.worker import exchange
 
 
 def _adapted(model: Any) -> list[Any]:

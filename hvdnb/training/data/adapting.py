@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays, ownership
 from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import ArrayFeed, Feed, Position, Sharing
 from hvdnb.training.data.inputs import STREAMS, make_feed
 from hvdnb.training.data.ownership import Request, Use
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _ROUND_BYTES = 16 * 1024**2

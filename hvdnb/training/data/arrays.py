@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdnb.errors import UsageError
 from hvdnb.training.data import sparse
+from hvdnb.worker.rows import as_array, common_length, is_hdf5, is_scipy, map_nested, take
 
 # (x,), (x, y) or (x, y, sample_weight)
 Batch = tuple[Any, ...]
@@ -20,23 +21,13 @@ def as_batch(element: Any) -> Batch:
 
 def as_arrays(data: Any) -> Any:
     """Keeps the structure. Memory maps, HDF5 datasets and sparse matrices stay unread."""
-    if isinstance(data, dict):
-        return {key: as_arrays(value) for key, value in data.items()}
-    if isinstance(data, list | tuple) and all(_is_structure_or_array(item) for item in data):
-        return tuple(map(as_arrays, data))
-    if data is None or isinstance(data, np.ndarray | tf.RaggedTensor):
-        return data
+    return map_nested(_as_array, data)
+
+
+def _as_array(data: Any) -> Any:
     if isinstance(data, tf.SparseTensor):
         return tf.sparse.reorder(data)
-    if sparse.is_scipy(data):
-        return data.tocsr()
-    if type(data).__module__.startswith("h5py"):
-        return data
-    return np.asarray(data)
-
-
-def _is_structure_or_array(item: Any) -> bool:
-    return item is None or isinstance(item, dict | tuple) or len(getattr(item, "shape", ())) > 0
+    return data if isinstance(data, tf.RaggedTensor) else as_array(data)
 
 
 def map_arrays(function: Any, data: Any) -> Any:
@@ -50,7 +41,7 @@ def leaves_of(data: Any) -> list[Any]:
 
 
 def is_in_file(array: Any) -> bool:
-    return isinstance(array, np.memmap) or type(array).__module__.startswith("h5py")
+    return isinstance(array, np.memmap) or is_hdf5(array)
 
 
 def _length(array: Any) -> int:
@@ -64,16 +55,7 @@ def batch_rows(batch: Any) -> int:
 
 
 def count_rows(data: Any) -> int:
-    leaves = leaves_of(data)
-    if not leaves or any(len(leaf.shape) == 0 for leaf in leaves):
-        raise UsageError(
-            "The data is not of a known kind. Pass arrays (also in tuples and dicts), a "
-            "tf.data.Dataset, a keras.utils.PyDataset or TFRecord files."
-        )
-    lengths = [_length(leaf) for leaf in leaves]
-    if len(set(lengths)) > 1:
-        raise UsageError(f"The arrays have {lengths} rows. They must all have the same number.")
-    return lengths[0]
+    return common_length(leaves_of(data), _length)
 
 
 def as_index(rows: range | np.ndarray) -> slice | np.ndarray:
@@ -81,21 +63,20 @@ def as_index(rows: range | np.ndarray) -> slice | np.ndarray:
 
 
 def take_rows(data: Any, rows: slice | np.ndarray) -> Any:
-    def take(array: Any) -> Any:
+    def take_of(array: Any) -> Any:
+        if isinstance(array, np.ndarray):  # At every step.
+            return array[rows]
         if isinstance(array, tf.SparseTensor):
             return sparse.take_rows(array, rows)
-        if isinstance(rows, slice) or isinstance(array, np.ndarray) or sparse.is_scipy(array):
-            return array[rows]
-        if tf.is_tensor(array):
+        if tf.is_tensor(array) and not isinstance(rows, slice):
             return tf.gather(array, rows)
-        order = np.argsort(rows)  # HDF5 reads rows in rising order only.
-        return array[rows[order]][np.argsort(order)]
+        return take(array, rows)
 
-    return map_arrays(take, data)
+    return map_arrays(take_of, data)
 
 
 def densified(data: Any) -> Any:
-    return map_arrays(lambda array: array.toarray() if sparse.is_scipy(array) else array, data)
+    return map_arrays(lambda array: array.toarray() if is_scipy(array) else array, data)
 
 
 def join_rows(batches: list[Any]) -> Any:
@@ -113,7 +94,7 @@ def size_in_bytes(data: Any) -> int:
     total = 0
     for part in tf.nest.flatten(data, expand_composites=True):
         if part is not None:
-            values = np.asarray(part.data if sparse.is_scipy(part) else part)
+            values = np.asarray(part.data if is_scipy(part) else part)
             total += values.nbytes
             if values.dtype == object:
                 total += sum(len(text) for text in values.flat if isinstance(text, str | bytes))
@@ -131,7 +112,7 @@ def to_tensors(batch: Any) -> Any:
         if isinstance(array, np.ndarray):
             if array.dtype.kind == "f":
                 array = array.astype(keras.backend.floatx(), copy=False)
-        elif sparse.is_scipy(array):
+        elif is_scipy(array):
             return tf.cast(sparse.from_scipy(array), keras.backend.floatx())
         return array if tf.is_tensor(array) else tf.convert_to_tensor(array)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hvdnb.training import exchange
 from hvdnb.training.data.hashing import RowHashes, array_digest, digest, unordered_digest
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdnb.training import exchange
 from hvdnb.training.data import hashing, pipeline_digest, pipelines, split_choice, stages
 from hvdnb.training.data.arrays import Batch, as_batch
 from hvdnb.training.data.feeds import Feed, Position, Sharing, first_and_last
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.read_ahead import ReadAhead, hash_batches
 from hvdnb.training.data.splits import ByParts, Order, Split
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
 
 

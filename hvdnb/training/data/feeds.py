@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange
-from hvdnb.training.data import arrays, hashing, pipelines, prefetching, sparse
+from hvdnb.training.data import arrays, hashing, pipelines, prefetching
 from hvdnb.training.data.arrays import Batch, as_batch
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.read_ahead import ReadAhead, copied, hash_batches
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
+from hvdnb.worker.rows import is_scipy
 
 _RELEASE_BYTES = 16 * 1024**2
 
@@ -198,7 +199,7 @@ class ArrayFeed(Feed):
         self.length = -(-self.own_rows // batch_size)
         # Of SciPy matrices among the inputs. Labels and weights are always made dense.
         self.keeps_sparse = False
-        self._has_scipy = any(map(sparse.is_scipy, arrays.leaves_of(data)))
+        self._has_scipy = any(map(is_scipy, arrays.leaves_of(data)))
 
     def own_digest(self) -> int:
         return hashing.content_digest(self.data)

@@ -13,6 +13,7 @@ import xxhash
 from hvdnb.errors import UsageError
 from hvdnb.training.data import arrays, sparse
 from hvdnb.training.data.arrays import Batch
+from hvdnb.worker.rows import is_hdf5, is_scipy
 
 # Small enough to stay in the cache through the passes of `_scramble`.
 _BLOCK_BYTES = 256 * 1024
@@ -79,7 +80,7 @@ def _pieces(array: Any) -> Iterator[np.ndarray]:
 
 
 def hash_rows(array: Any) -> np.ndarray:
-    if sparse.is_scipy(array):
+    if is_scipy(array):
         array = sparse.from_scipy(array)
     if isinstance(array, tf.RaggedTensor):
         array = array.to_sparse()
@@ -110,7 +111,7 @@ def identity(array: Any) -> int:
             start = np.frombuffer(array._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
             view = (array.offset, array.ctypes.data - start, array.shape, array.strides)
             return digest(_file_identity(array.filename), view, array.dtype)
-        if type(array).__module__.startswith("h5py") and array.file.mode == "r":
+        if is_hdf5(array) and array.file.mode == "r":
             return digest(_file_identity(array.file.filename), array.name)
     except OSError:  # The file was deleted, and lives on only in the array.
         pass

@@ -11,14 +11,16 @@ import tensorflow as tf
 
 from hvdnb.config.values import parse_count
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange, settings
-from hvdnb.training.data import arrays, feeds, ownership, sparse, tfrecords
+from hvdnb.training import settings
+from hvdnb.training.data import arrays, feeds, ownership, tfrecords
 from hvdnb.training.data.dataset_feed import DatasetFeed
 from hvdnb.training.data.feeds import ArrayFeed, Feed, GeneratorState, Sharing
 from hvdnb.training.data.ownership import Request, Use
 from hvdnb.training.data.read_ahead import ReadAhead
 from hvdnb.training.model_state.variable_snapshots import unchanged_variables
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
+from hvdnb.worker.rows import is_scipy
 
 _DEFAULT_BATCH_SIZE = 32
 STREAMS = (tf.data.Dataset, keras.utils.Sequence, Iterator)
@@ -85,7 +87,7 @@ def make_feed(
 
 def _takes_sparse(model: Any, inputs: Any) -> bool:
     """SciPy matrices stay sparse, as in Keras. A model that cannot take that gets them dense."""
-    if model is None or not any(map(sparse.is_scipy, arrays.leaves_of(inputs))):
+    if model is None or not any(map(is_scipy, arrays.leaves_of(inputs))):
         return False
     try:
         with unchanged_variables():

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _PROBES, _FEWEST_ROWS, _MOST_COLUMNS, _MOST_ROWS = 32, 16, 32, 500_000

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays, hashing, pipeline_digest, pipelines, sharding
 from hvdnb.training.data.arrays import as_batch
 from hvdnb.training.data.comparison import Comparison, compare, count_leaked, order_of_rank_0
@@ -27,7 +26,9 @@ from hvdnb.training.data.feeds import (
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.near_copies import hold_near_copies
 from hvdnb.training.data.read_ahead import hash_batches, up_to
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
+from hvdnb.worker.sharding import origin_of
 
 # Of a stream that is not read to its end, no fewer and no more batches are compared.
 _FEWEST_BATCHES, _MOST_BATCHES = 64, 1024
@@ -117,7 +118,7 @@ def _limit(feed: Feed, request: Request) -> int | None:
 
 def _of_arrays(feed: ArrayFeed, request: Request) -> Sharing:
     leaves = arrays.leaves_of(feed.data)
-    origins = [sharding.origin_of(leaf) for leaf in leaves]
+    origins = [origin_of(leaf) for leaf in leaves]
     are_parts = all(exchange.gather(all(origin is not None for origin in origins)))
     if (
         are_parts

@@ -6,10 +6,6 @@ import numpy as np
 import tensorflow as tf
 
 
-def is_scipy(array: Any) -> bool:
-    return hasattr(array, "tocsr")
-
-
 def from_scipy(matrix: Any) -> tf.SparseTensor:
     entries = matrix.tocsr().sorted_indices().tocoo()
     indices = np.stack([entries.row, entries.col], axis=1).astype(np.int64)

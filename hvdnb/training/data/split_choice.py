@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange
 from hvdnb.training.data import hashing, pipeline_digest, pipelines, stages, stateful_functions
 from hvdnb.training.data.arrays import as_batch
 from hvdnb.training.data.comparison import order_of_rank_0
@@ -16,6 +15,7 @@ from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.read_ahead import hash_batches, up_to
 from hvdnb.training.data.splits import ByBatches, ByParts, Split
 from hvdnb.training.data.stages import Role, role_of
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _UNPREDICTABLE = re.compile("Shuffle|Random|Multinomial|TruncatedNormal|PyFunc|Generator|Unordered")

@@ -7,9 +7,9 @@ import horovod.tensorflow as hvd
 import keras
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
-from hvdnb.training.exchange import EVERYONE
+from hvdnb.training import process_sets
 from hvdnb.training.model_state import replicas
+from hvdnb.training.process_sets import EVERYONE
 from hvdnb.worker.context import worker
 
 _WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
@@ -41,7 +41,7 @@ def writing_once(callbacks: Sequence[Any], by_path: bool, process_set: Any = EVE
         is_writer = isinstance(callback, _WRITERS)
         return (type(callback).__name__, *(paths if by_path else ())) if is_writer else None
 
-    everyone = exchange.gather([key(callback) for callback in callbacks], process_set)
+    everyone = process_sets.gather([key(callback) for callback in callbacks], process_set)
     lower = everyone[: process_set.ranks.index(hvd.rank())]
     taken = {key for keys in lower for key in keys} - {None}
     return [callback for callback in callbacks if key(callback) not in taken]
@@ -55,7 +55,7 @@ def share_restored_weights(
     No rank returns from this before all have closed their files.
     """
     restores = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)
-    everyone = exchange.gather(restores, process_set)
+    everyone = process_sets.gather(restores, process_set)
     if any(everyone):
         root = process_set.ranks[everyone.index(True)]
         replicas.broadcast_variables(replicas.shared_weights(model), root, process_set)

@@ -9,10 +9,10 @@ import keras
 import numpy as np
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
-from hvdnb.training.exchange import EVERYONE
+from hvdnb.training import process_sets
 from hvdnb.training.gradients.optimizers import reducer_of
 from hvdnb.training.model_state import replicas
+from hvdnb.training.process_sets import EVERYONE
 
 Logs = dict[str, Any] | None
 
@@ -75,7 +75,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
         process_set = process_set_of(self.model)
         if logs is not None and process_set.included():
             numbers = {k: v for k, v in logs.items() if isinstance(v, Number | np.ndarray)}
-            logs.update(average_logs(exchange.gather(numbers, process_set), numbers))
+            logs.update(average_logs(process_sets.gather(numbers, process_set), numbers))
 
 
 def settable_rate(model: Any) -> float:

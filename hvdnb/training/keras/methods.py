@@ -15,13 +15,13 @@ from hvdnb.training.gradients import tapes
 from hvdnb.training.gradients.optimizers import IS_KERAS_2, optimizers_of, reducer_of
 from hvdnb.training.keras import callback_rules, overrides
 from hvdnb.training.keras.callbacks import BroadcastGlobalVariablesCallback, Logs
-from hvdnb.training.lockstep import Lockstep, Point, training
+from hvdnb.training.lockstep import Lockstep, Point
 from hvdnb.training.model_state import replicas
-from hvdnb.training.progress import Reporter
 from hvdnb.training.step import random_draws
 from hvdnb.training.step.direct_calls import DirectCalls
 from hvdnb.training.step.steps import distributed_step, note_xla_off
-from hvdnb.worker.context import note, worker
+from hvdnb.worker.context import note, training, worker
+from hvdnb.worker.progress import Reporter
 
 _NOT_DISTRIBUTED = (
     "Its optimizer is not distributed, so each rank trained alone. Use hvdnb.fit, or wrap the "

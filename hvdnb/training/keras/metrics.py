@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.model_state.variable_snapshots import unchanged_variables
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 State = list[np.ndarray]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from hvdnb.training import exchange
+from hvdnb.training import process_sets
 from hvdnb.training.gradients.optimizers import (
     IS_KERAS_2,
     build,
@@ -52,7 +52,7 @@ def build_alike(model: Any, process_set: Any) -> list[Any]:
     """Builds each optimizer as some rank has built it. Returns those that all ranks have."""
     optimizers = optimizers_by_path(model)
     own = {path: places_of_weights(optimizer, model) for path, optimizer in optimizers.items()}
-    everyone = exchange.gather(own, process_set)
+    everyone = process_sets.gather(own, process_set)
     # Keys may be names that Keras has numbered otherwise on another rank.
     if all(len(table) == len(own) for table in everyone):
         everyone = [dict(zip(own, table.values(), strict=True)) for table in everyone]

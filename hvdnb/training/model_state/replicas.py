@@ -11,9 +11,8 @@ import tensorflow as tf
 
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import HvdnbError, UsageError
-from hvdnb.training import exchange, settings
+from hvdnb.training import process_sets, settings
 from hvdnb.training.data import hashing
-from hvdnb.training.exchange import EVERYONE
 from hvdnb.training.gradients.optimizers import (
     IS_KERAS_2,
     IS_SPLIT,
@@ -26,8 +25,10 @@ from hvdnb.training.gradients.optimizers import (
 from hvdnb.training.gradients.reduction import variable_key
 from hvdnb.training.model_state.layer_constants import LEARNED, Constant, constants_of
 from hvdnb.training.model_state.optimizer_alignment import build_alike
+from hvdnb.training.process_sets import EVERYONE
 from hvdnb.training.step.steps import forget_traces
 from hvdnb.training.step.tracing import collective, on_the_wire
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
 
 
@@ -85,7 +86,7 @@ def _different_model(rank: int, first: int) -> UsageError:
 def _differing(variables: Sequence[Any], process_set: Any = EVERYONE) -> dict[int, list[int]]:
     """For the position of each variable that differs: the ranks that differ from the first."""
     own = [(tuple(variable.shape), digest(variable)) for variable in variables]
-    first, *others = tables = exchange.gather(own, process_set)
+    first, *others = tables = process_sets.gather(own, process_set)
     for rank, table in zip(process_set.ranks, tables, strict=True):
         if [shape for shape, _ in table] != [shape for shape, _ in first]:
             raise _different_model(rank, process_set.ranks[0])
@@ -127,7 +128,7 @@ def seed_states(model: Any) -> list[Any]:
 def spread_seeds(model: Any, process_set: Any = EVERYONE) -> None:
     """Derives each rank's random states from the first rank's: different, yet reproducible."""
     states = seed_states(model)
-    first = exchange.gather([state.numpy() for state in states], process_set)[0]
+    first = process_sets.gather([state.numpy() for state in states], process_set)[0]
     for state, value in zip(states, first, strict=False):
         if offset := process_set.ranks.index(hvd.rank()):
             state.assign([(int(value[0]) + 1_000_003 * offset) % 2**31, value[1]])

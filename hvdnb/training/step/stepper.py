@@ -7,13 +7,13 @@ import keras
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.keras import metrics
 from hvdnb.training.model_state.replicas import weights_of
 from hvdnb.training.model_state.variable_snapshots import unchanged_variables
 from hvdnb.training.step.steps import StepFunction
+from hvdnb.worker import exchange
 
 
 def any_batch(model: Any, own: Batch | None) -> Batch:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from hvdnb.training import exchange
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed
 from hvdnb.training.step.steps import cached
@@ -12,6 +11,7 @@ from hvdnb.training.verification import suspects
 from hvdnb.training.verification.comparison import compare
 from hvdnb.training.verification.report import Part, Result
 from hvdnb.training.verification.samples import MOST_STEPS
+from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.gradients.optimizers import optimizers_of, reducer_of
 from hvdnb.training.model_state import replicas
@@ -26,6 +25,7 @@ from hvdnb.training.verification.runs import (
     TrialRunner,
 )
 from hvdnb.training.verification.samples import Sample
+from hvdnb.worker import exchange
 
 # As fractions of a quantity's size, for float32. A weight counts by how far the steps moved it.
 _TOLERANCE, _LOOSER = 1e-5, {GRADIENTS: 1e-4, WEIGHTS: 1e-3, STATE: 1e-3}

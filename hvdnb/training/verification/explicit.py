@@ -6,7 +6,6 @@ from typing import Any
 import keras
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request
 from hvdnb.training.keras import overrides
@@ -17,6 +16,7 @@ from hvdnb.training.verification import suspects
 from hvdnb.training.verification.comparison import compare
 from hvdnb.training.verification.report import Part, Report, Result
 from hvdnb.training.verification.samples import MOST_STEPS
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _METHODS = {Part.TRAINING: "fit", Part.EVALUATION: "evaluate", Part.PREDICTION: "predict"}

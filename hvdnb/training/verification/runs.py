@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.gradients.reduction import variable_key
@@ -19,6 +18,7 @@ from hvdnb.training.step.tracing import Trial, during
 from hvdnb.training.verification.isolation import Isolation, without_collectives
 from hvdnb.training.verification.report import Part
 from hvdnb.training.verification.samples import Sample, rows_of
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 GRADIENTS, WEIGHTS, STATE, OUTPUTS = "gradients", "weights", "non-trainable weights", "outputs"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from hvdnb.training import exchange
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 # Of all ranks in one step, so that one process has the memory for them.

@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from hvdnb.errors import UsageError
-from hvdnb.training import exchange
 from hvdnb.training.gradients.optimizers import IS_KERAS_2, optimizers_of, reducer_of
 from hvdnb.training.gradients.sharded_update.optimizer import (
     ELEMENT_WISE,
     ShardedOptimizer,
     is_element_wise,
 )
-from hvdnb.worker import allocator
+from hvdnb.worker import allocator, exchange
 from hvdnb.worker.context import worker
 
 _LEAVE_OUT = "Leave out shard_optimizer=True."

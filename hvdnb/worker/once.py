@@ -8,7 +8,7 @@ from typing import TypeVar
 import cloudpickle
 
 from hvdnb.errors import HvdnbError, UsageError
-from hvdnb.training import exchange
+from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 Result = TypeVar("Result")

@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from hvdnb.errors import UsageError
-from hvdnb.training.lockstep import training
-from hvdnb.training.progress import Reporter
-from hvdnb.worker.context import worker
+from hvdnb.worker.context import training, worker
+from hvdnb.worker.progress import Reporter
 
 Item = TypeVar("Item")
 

@@ -1,0 +1,64 @@
+"""Horovod, TensorFlow and Keras as a worker's `Backend`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from hvdnb.backends.horovod_tf import horovod_names, tensorflow_setup, uncounted
+from hvdnb.backends.horovod_tf.activity import HorovodActivity
+from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
+from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
+from hvdnb.errors import SetupError
+from hvdnb.training.data import sharding
+from hvdnb.worker.backend import Backend, Ranks, RankSetup
+from hvdnb.worker.supervisor import Supervisor
+
+
+class HorovodBackend(Backend):
+    """Horovod is up only during a job. With `--strategy tf`, tf.distribute runs beside it."""
+
+    def __init__(self, setup: RankSetup) -> None:
+        super().__init__(setup)
+        self._setup = setup
+        self._has_strategy = setup.spec.strategy == "tf"
+        activity = self.activity = HorovodActivity(self._has_strategy)
+        self._runtime = Runtime(setup.world.Dup(), activity, setup.our_cycle_time)
+        on_gpu = bool(setup.placement.gpu)
+        self.notes = tune_fusion(self._runtime, on_gpu, setup.spans_hosts, setup.our_cycle_time)
+
+    def install(self, supervisor: Supervisor) -> dict[str, Any]:
+        spec, world, address = self._setup.spec, self._setup.world, self._setup.address
+        self._runtime.start()
+        Lifecycle(self._runtime, supervisor).install()
+        self._runtime.stop()
+        hvd = horovod_names.install()
+        if (hvd.rank(), hvd.size()) != (world.rank, world.size):
+            raise SetupError(
+                f"Rank {world.rank} of {world.size} is Horovod's rank {hvd.rank()} of {hvd.size()}. "
+                "Horovod and the launcher must use the same MPI; run `hvdnb setup --force`."
+            )
+        names = {"hvd": hvd, **tensorflow_setup.strategy_names(spec, world, address)}
+        tensorflow_setup.seed(spec)  # Last, since loading a library may draw numbers.
+        return names
+
+    def begin_job(self) -> None:
+        self._runtime.start()
+
+    def end_job(self) -> None:
+        self._runtime.stop()
+
+    def abort(self) -> None:
+        if self._has_strategy and uncounted.in_collective("collective"):
+            uncounted.abort_strategy()
+        # A tensor that was queued during the last shutdown needs another init and shutdown.
+        self._runtime.start()
+        self._runtime.stop()
+
+    def recover(self, error: BaseException) -> None:
+        if self._has_strategy and uncounted.left_strategy_collective(error):
+            uncounted.abort_strategy()
+
+    def add_process_sets(self, sets: Iterable[Ranks]) -> None:
+        self._runtime.add_process_sets(sets)
+
+    def shard(self, data: Any, even: bool) -> Any:
+        return sharding.shard_tensorflow_data(data, even)
