@@ -8,10 +8,11 @@ from typing import Any
 
 from hvdnb.batch import kubeflow, sbatch
 from hvdnb.batch.cells import read_notebook
-from hvdnb.batch.resources import ALL_OPTIONS, Resources, size_notes
+from hvdnb.batch.resources import Resources, size_notes
 from hvdnb.batch.script import write_script
 from hvdnb.batch.steps import ScriptStep, Translation, refuse
 from hvdnb.config.arguments import start_options
+from hvdnb.config.spec import OPTIONS
 from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError
 
@@ -41,7 +42,7 @@ def export(
     if target == "script":
         if max_restarts:
             raise UsageError("A script cannot restart itself. Give --max-restarts to `hvdnb run`.")
-        return script(ALL_OPTIONS), notes
+        return script(OPTIONS), notes
     if target == "sbatch":
         text = script(sbatch.START_OPTIONS)
         return sbatch.write_sbatch(text, resources, name, max_restarts), notes

@@ -2,16 +2,17 @@
 
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import chdir
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hvdnb.config.spec import ClusterSpec, flag, parse_options
+from hvdnb.config.options import flag
+from hvdnb.config.spec import ClusterSpec, parse_options
+from hvdnb.config.start_line import write_line
 from hvdnb.config.values import format_indices
 from hvdnb.errors import UsageError
-from hvdnb.launchers.slurm.launcher import gres_gpus
 
 # They are about the notebook's life, which a job does not share.
 LIFETIME_OPTIONS = ("name", "keep", "idle_timeout", "dry_run")
@@ -30,12 +31,12 @@ RANK_OPTIONS = (
     "no_drift_check",
     "restart_after",
 )
-ALL_OPTIONS = tuple(option.name for option in fields(ClusterSpec))
-_FLAGS_WITH_ARGUMENTS = {name for name in ALL_OPTIONS if name.endswith("_args")}
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What an exported job asks for."""
+
     spec: ClusterSpec
     # The notebook's folder.
     folder: Path
@@ -77,38 +78,30 @@ class Resources:
         return cls(replace(spec, env=env), folder, inherited, flags, template)
 
     def start_line(self, names: Collection[str]) -> str:
-        wanted = (name for name in ALL_OPTIONS if name in names and name not in LIFETIME_OPTIONS)
-        line = shlex.join(["%hvd", "start", *(w for name in wanted for w in self._words(name))])
-        if not line.isprintable():
-            raise UsageError("A start option holds a line break. Give each value on one line.")
-        return line
+        wanted = [name for name in names if name not in LIFETIME_OPTIONS]
+        return write_line({name: self._text(name) for name in wanted}, is_for_script=True)
 
-    def _words(self, name: str) -> Iterator[str]:
+    def _text(self, name: str) -> bool | str | list[str] | None:
         value = getattr(self.spec, name)
         if name == "env":
-            value = (*value, *self.inherited)
+            return [*value, *self.inherited]
         if value == getattr(ClusterSpec(), name):
-            return
+            return None
         if value is True:
-            yield flag(name)
-            return
-        for text in self._texts(name, value):
-            yield from [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
-
-    def _texts(self, name: str, value: Any) -> list[str]:
+            return True
         if name in ("gpus", "cpus"):
-            return [format_indices(value) or "none"]
+            return format_indices(value) or "none"
         if name == "hosts":
-            return [",".join(h.address + f":{h.slots}" * bool(h.slots) for h in value)]
-        if name in _FLAGS_WITH_ARGUMENTS:
-            return [shlex.join(value)]
+            return ",".join(f"{h.address}:{h.slots}" if h.slots else h.address for h in value)
+        if name.endswith("_args"):
+            return shlex.join(value)
         if name == "pod_template":
             if not self.pod_template_file:
                 raise UsageError("Name the profile's pod template with --pod-template FILE.")
-            return [self.pod_template_file]
+            return self.pod_template_file
         if isinstance(value, float):
-            return [f"{value:f}".rstrip("0").rstrip(".")]
-        return list(value) if isinstance(value, tuple) else [str(value)]
+            return f"{value:f}".rstrip("0").rstrip(".")
+        return list(value) if isinstance(value, tuple) else str(value)
 
 
 def size_notes(line: Mapping[str, Any], command: Mapping[str, Any]) -> list[str]:
@@ -122,6 +115,6 @@ def size_notes(line: Mapping[str, Any], command: Mapping[str, Any]) -> list[str]
 
 def _size(spec: ClusterSpec, per_node: int | None) -> int | None:
     """The number of workers that another launcher's options imply, if they do."""
-    per_node = per_node or gres_gpus(spec)
+    per_node = per_node or spec.gres_gpus
     slots = [per_node or host.slots or 0 for host in spec.hosts or ()]
     return (sum(slots) if all(slots) else 0) or (spec.nodes or 1) * per_node or None

@@ -12,7 +12,7 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.start_line import write_line
 from hvdnb.config.values import format_table, parse_count, parse_duration
 from hvdnb.errors import UsageError
-from hvdnb.launchers import choose_launcher
+from hvdnb.launchers.choice import choose_launcher
 from hvdnb.tools.bench import suite, tuning
 from hvdnb.tools.bench.data import find_records
 from hvdnb.tools.bench.workload import MODELS, PARTS, RESNET, Workload

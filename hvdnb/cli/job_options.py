@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from hvdnb.config.arguments import add_start_options, start_options
-from hvdnb.config.spec import flag
+from hvdnb.config.options import flag
 from hvdnb.errors import UsageError
 
 

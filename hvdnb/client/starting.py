@@ -18,7 +18,7 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import preview
 from hvdnb.coordinator.state import ClusterRequest
 from hvdnb.errors import ClusterError, Interrupted, SetupError, UsageError
-from hvdnb.launchers import choose_launcher
+from hvdnb.launchers.choice import choose_launcher
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.table import describe_placements
 from hvdnb.protocol import codec

@@ -3,10 +3,10 @@
 import argparse
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Any, NoReturn
 
-from hvdnb.config.spec import ClusterSpec, flag
+from hvdnb.config.options import flag
+from hvdnb.config.spec import OPTIONS
 from hvdnb.errors import UsageError, suggestion
 
 _SBATCH_FLAGS = ("--mem", "--qos", "--ntasks", "--cpus-per", "--gpus-per", "--nodelist", "--reserv")
@@ -37,8 +37,8 @@ class Parser(argparse.ArgumentParser):
             return self.parse_args([])
         flags = list(self.metavars())
         arguments, unknown = self.parse_known_intermixed_args(_joined_with_values(words))
-        for word in unknown[:1]:
-            name = word.partition("=")[0]
+        if unknown:
+            name = unknown[0].partition("=")[0]
             hint = suggestion(name, flags) if name.startswith("-") else f"See `{self.prog} --help`."
             if "--partition" in flags and name == "-p":
                 hint = "Did you mean --partition?"
@@ -90,16 +90,15 @@ def split_line(line: str) -> list[str]:
 
 
 def add_start_options(parser: argparse.ArgumentParser) -> None:
-    for option in fields(ClusterSpec):
-        meta = option.metadata
-        flags = [*([meta["short"]] if "short" in meta else []), flag(option.name)]
+    for name, meta in OPTIONS.items():
+        flags = [meta["short"], flag(name)] if meta["short"] else [flag(name)]
         if meta["metavar"]:
-            action = "append" if meta.get("repeats") else "store"
+            action = "append" if meta["repeats"] else "store"
             parser.add_argument(*flags, action=action, metavar=meta["metavar"], help=meta["help"])
         else:
             parser.add_argument(*flags, action="store_true", default=None, help=meta["help"])
 
 
 def start_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    values = {option.name: getattr(arguments, option.name) for option in fields(ClusterSpec)}
+    values = {name: getattr(arguments, name) for name in OPTIONS}
     return {name: value for name, value in values.items() if value is not None}

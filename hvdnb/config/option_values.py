@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hvdnb.config.values import parse_duration, parse_indices
+from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError, suggestion
 
 
@@ -46,18 +46,6 @@ def parse_text(value: object) -> str:
     if not isinstance(value, str | int) or not str(value).strip() or not str(value).isprintable():
         raise UsageError(f"{value!r} cannot be used. Give one line of text.")
     return str(value)
-
-
-def parse_time_limit(value: object) -> str:
-    """Slurm's own forms, in which a bare number is minutes; and 30m or 2h."""
-    if re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}|UNLIMITED|INFINITE", str(value), re.ASCII):
-        return str(value)
-    return str(-int(-parse_duration(value) // 60))
-
-
-def parse_modules(value: Any) -> tuple[str, ...]:
-    entries = [value] if isinstance(value, str) else value
-    return tuple(name for entry in entries for name in parse_text(entry).replace(",", " ").split())
 
 
 def parse_path(value: Any) -> str:

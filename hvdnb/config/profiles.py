@@ -5,8 +5,7 @@ import re
 import stat
 import sys
 import tomllib
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from hvdnb.errors import UsageError, suggestion
 
 FORMAT = 1
 _FILE = "hvdnb.toml"
-_PATH_OPTIONS = ("hostfile", "container", "mount", "python", "mpiexec", "pod_template")
 
 
 def profile_files() -> list[Path]:
@@ -33,13 +31,19 @@ def profile_files() -> list[Path]:
 def profile_names(skip_faulty: bool = False) -> list[str]:
     names: set[str] = set()
     for path in filter(os.path.isfile, profile_files()):
-        with suppress(*[UsageError] * skip_faulty):
+        try:
             names |= _read(path).keys()
+        except UsageError:
+            if not skip_faulty:
+                raise
     return sorted(names)
 
 
-def load_profile(name: str, known: Collection[str]) -> list[tuple[Path, dict[str, Any]]]:
-    """Each file's options for the profile, in Python's spelling; a later file wins."""
+def load_profile(name: str, known: Mapping[str, bool]) -> list[tuple[Path, dict[str, Any]]]:
+    """Each file's options for the profile, in Python's spelling; a later file wins.
+
+    `known` says for each option whether it is a path.
+    """
     layers = [
         (path, _options(path, name, profiles[name], known))
         for path, profiles in _read_all().items()
@@ -69,13 +73,15 @@ def _read(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} has format {version!r}; this hvdnb reads {FORMAT}. Upgrade it.")
     profiles = content.pop("profiles", {})
     tables = profiles.items() if isinstance(profiles, dict) else [("profiles", None)]
-    for key in [*content, *(name for name, table in tables if not isinstance(table, dict))]:
-        raise UsageError(f"{path}: {key!r} is out of place. Put options under [profiles.NAME].")
+    if strays := [*content, *(name for name, table in tables if not isinstance(table, dict))]:
+        raise UsageError(
+            f"{path}: {strays[0]!r} is out of place. Put options under [profiles.NAME]."
+        )
     return profiles
 
 
 def _options(
-    path: Path, name: str, table: dict[str, Any], known: Collection[str]
+    path: Path, name: str, table: dict[str, Any], known: Mapping[str, bool]
 ) -> dict[str, Any]:
     options = {}
     for key, value in table.items():
@@ -83,7 +89,7 @@ def _options(
         if option not in known:
             hint = suggestion(key, [choice.replace("_", "-") for choice in known])
             raise UsageError(f"{path}: profile {name!r} has no option {key!r}. {hint}")
-        options[option] = _beside(path, option, value) if option in _PATH_OPTIONS else value
+        options[option] = _beside(path, option, value) if known[option] else value
     return options
 
 

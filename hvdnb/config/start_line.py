@@ -1,47 +1,52 @@
-"""Between the start form's values and a `%hvd start` line."""
+"""Between options as text and a `%hvd start` line, for the start form and for exports."""
 
 import io
 import re
 import shlex
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
-from dataclasses import fields
 from typing import Any
 
 from hvdnb.config.arguments import HelpShown, Parser, add_start_options, split_line, start_options
-from hvdnb.config.spec import ClusterSpec, flag
+from hvdnb.config.options import flag
+from hvdnb.config.spec import OPTIONS
 from hvdnb.errors import UsageError, suggestion
 
-_COMMAND = "%hvd start"
-_OPTIONS = {option.name: option.metadata for option in fields(ClusterSpec)}
 
+def write_line(values: Mapping[str, Any], is_for_script: bool = False) -> str:
+    """A value is True for a switch, a list for an option that repeats, and otherwise text.
 
-def write_line(values: Mapping[str, Any]) -> str:
-    """A value is True for a switch, a list for an option that repeats, and otherwise text."""
+    A script's line has long flags, and IPython does not fill in its variables.
+    """
     for name in values:
-        if name not in _OPTIONS:
-            raise UsageError(f"There is no option {name!r}. {suggestion(name, _OPTIONS)}")
-    words = [_COMMAND]
-    for name, meta in _OPTIONS.items():
+        if name not in OPTIONS:
+            raise UsageError(f"There is no option {name!r}. {suggestion(name, OPTIONS)}")
+    words = ["%hvd start"]
+    for name, meta in OPTIONS.items():
         value = values.get(name)
         if not meta["metavar"] and isinstance(value, bool):
-            words += [flag(name)] * value
+            if value:
+                words.append(flag(name))
         elif value is not None:
-            for text in value if meta.get("repeats") and isinstance(value, list) else [value]:
-                words += _option_words(name, text)
+            for text in value if meta["repeats"] and isinstance(value, list) else [value]:
+                words += _option_words(name, text, is_for_script)
     return " ".join(words)
 
 
-def _option_words(name: str, text: object) -> list[str]:
-    if not _OPTIONS[name]["metavar"]:
+def _option_words(name: str, text: object, is_for_script: bool) -> list[str]:
+    if not OPTIONS[name]["metavar"]:
         raise UsageError(f"{flag(name)} is a switch. Give true or false.")
     if not isinstance(text, str) or not text.isprintable():
         raise UsageError(f"{flag(name)}: {text!r} cannot be used. Give one line of text.")
-    if not (text := text.strip()):
+    if is_for_script:
+        start, quoted = flag(name), shlex.quote(text)
+    elif text := text.strip():
+        start, quoted = OPTIONS[name]["short"] or flag(name), _quote(text)
+    else:
         return []
     if text.startswith("-"):  # It would pass for another flag.
-        return [f"{flag(name)}={_quote(text)}"]
-    return [_OPTIONS[name].get("short", flag(name)), _quote(text)]
+        return [f"{flag(name)}={quoted}"]
+    return [start, quoted]
 
 
 def _quote(text: str) -> str:

@@ -122,7 +122,7 @@ class Agents:
                 if self._is_stopping:
                     self._server.send(peer, messages.Stop())
             case messages.Surveyed():
-                usable = self._launcher.usable(message.inventory.topology)
+                usable = self._launcher.usable(name, message.inventory.topology)
                 self.inventories[name] = replace(message.inventory, topology=usable)
                 self.notes += message.notes
             case messages.ChildOutput():

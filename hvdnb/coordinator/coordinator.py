@@ -23,8 +23,8 @@ from hvdnb.coordinator.compatibility import check_hosts
 from hvdnb.coordinator.plan import controller_command, plan_launch
 from hvdnb.coordinator.state import ENGINE_FILE, TICKET_FILE, State
 from hvdnb.errors import ClusterError, EndReason, HvdnbError
-from hvdnb.launchers import choose_launcher
 from hvdnb.launchers.base import JobNews
+from hvdnb.launchers.choice import choose_launcher
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 from hvdnb.protocol.endings import Ending
 from hvdnb.system.files import write_privately

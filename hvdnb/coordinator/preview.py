@@ -15,10 +15,8 @@ from hvdnb.agent.ticket import LOOPBACK
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator.plan import controller_command, plan_launch
-from hvdnb.launchers import choose_launcher
 from hvdnb.launchers.base import Launcher
-from hvdnb.launchers.kubernetes.manifests import gpus_per_pod
-from hvdnb.launchers.slurm.launcher import gres_gpus
+from hvdnb.launchers.choice import choose_launcher
 from hvdnb.placement.claims import with_claims
 from hvdnb.placement.gpus import Gpu, visible_gpus
 from hvdnb.placement.layout import Placement, place
@@ -30,12 +28,12 @@ _NETWORK = IPv4Interface("192.0.2.0/8")
 _INTERFACE = "INTERFACE"
 
 
-def assumed_topology(spec: ClusterSpec, is_remote: bool, cores: Sequence[Core] = ()) -> Topology:
-    if not (is_remote or cores):
+def assumed_topology(spec: ClusterSpec, launcher: Launcher, cores: Sequence[Core] = ()) -> Topology:
+    if not (launcher.is_remote or cores):
         return with_claims(local_topology())
     topology = Topology(tuple(cores), *visible_gpus()) if cores else local_topology()
     # A login node need not have the GPUs that are asked for.
-    asked = gres_gpus(spec) or gpus_per_pod(spec)
+    asked = launcher.assumed_gpus()
     wanted = asked or max(spec.gpus or [-1]) + 1
     if asked or spec.uses_kubernetes or not topology.gpus:
         topology = replace(topology, gpus=tuple(Gpu(str(index)) for index in range(wanted)))
@@ -44,8 +42,9 @@ def assumed_topology(spec: ClusterSpec, is_remote: bool, cores: Sequence[Core] =
 
 def preview_placements(spec: ClusterSpec, cores: Sequence[Core] = ()) -> list[Placement]:
     launcher = choose_launcher(spec, Path())
-    topology = launcher.usable(assumed_topology(spec, launcher.is_remote, cores))
-    return place([(host, topology) for host in launcher.assumed_hosts()], spec)
+    topology = assumed_topology(spec, launcher, cores)
+    hosts = launcher.assumed_hosts()
+    return place([(host, launcher.usable(host.name, topology)) for host in hosts], spec)
 
 
 def dry_run(spec: ClusterSpec, folder: Path) -> tuple[list[Placement], str]:
@@ -80,7 +79,7 @@ def dry_run(spec: ClusterSpec, folder: Path) -> tuple[list[Placement], str]:
 def _assumed_inventories(
     spec: ClusterSpec, launcher: Launcher, folder: Path
 ) -> dict[Host, Inventory]:
-    topology = assumed_topology(spec, launcher.is_remote)
+    topology = assumed_topology(spec, launcher)
     folder = Path("FOLDER") if launcher.is_remote else folder
     python = sys.executable if spec.container else spec.python or sys.executable
     software = replace(Software.here(spec.mpiexec), python=python)

@@ -1,6 +1,7 @@
 """What the coordinator needs of a launcher."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class Launcher(ABC):
     """Gets hosts, starts one agent on each, and gives the hosts back."""
 
     is_remote = True
+    # Whether new hosts would have to be queued for, so that these are kept for a restart.
+    keeps_hosts = False
 
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         self._spec = spec
@@ -35,6 +38,11 @@ class Launcher(ABC):
         # In rank order; empty until a scheduler has chosen them.
         self.hosts: list[Host] = []
         self.news = JobNews()
+
+    @classmethod
+    def in_surrounding_job(cls, spec: ClusterSpec, folder: Path) -> "Launcher | None":
+        """A launcher for the scheduler's job that this process runs in, if that can serve."""
+        return None
 
     @abstractmethod
     def describe(self) -> str:
@@ -54,8 +62,12 @@ class Launcher(ABC):
         """For a plan made without starting."""
         return self.hosts
 
-    def environment(self) -> dict[str, str]:
-        """The notebook's variables that would not reach the hosts by themselves."""
+    def assumed_gpus(self) -> int:
+        """How many each host is asked for."""
+        return 0
+
+    def environment(self) -> Mapping[str, str | None]:
+        """The notebook's variables that would not reach the hosts by themselves. None unsets."""
         return {}
 
     def hurry(self) -> None:  # noqa: B027
@@ -65,7 +77,7 @@ class Launcher(ABC):
         """The last words of the program that was to reach the host."""
         return ""
 
-    def usable(self, topology: Topology) -> Topology:
+    def usable(self, host: str, topology: Topology) -> Topology:
         """What the workers may count on, of all that a host shows."""
         return topology
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hvdnb.config.values import parse_indices
@@ -24,6 +24,8 @@ class Core:
 
 @dataclass(frozen=True)
 class Topology:
+    """One host's cores and GPUs."""
+
     cores: tuple[Core, ...]
     gpus: tuple[Gpu, ...] = ()
     # The variable that takes the GPUs' entries.
@@ -32,6 +34,13 @@ class Topology:
     quota: int | None = None
     # Whether unseen neighbours, as a node's other pods, would pin themselves to the same cores.
     is_shared: bool = False
+
+    def limited_to(self, cpus: float) -> "Topology":
+        """For a job or pod that has been given this many CPUs, and may see all of its node's."""
+        if sum(len(core.cpus) for core in self.cores) <= cpus:
+            return self
+        quota = min(max(1, int(cpus)), self.quota or len(self.cores))
+        return replace(self, quota=quota, is_shared=True)
 
 
 def cores_of(cpus: Iterable[tuple[int, int, int, int]]) -> tuple[Core, ...]:

@@ -13,7 +13,7 @@ import hvdnb
 from hvdnb import UsageError
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator.preview import preview_placements
-from hvdnb.launchers import choose_launcher
+from hvdnb.launchers.choice import choose_launcher
 from hvdnb.launchers.kubernetes.manifests import agents_job, pod_sizes, worker_pod
 from hvdnb.launchers.kubernetes.states import job_standing, pod_standing
 from hvdnb.placement.layout import place

@@ -17,7 +17,7 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator.compatibility import check_hosts
 from hvdnb.coordinator.network import choose_ports
 from hvdnb.coordinator.plan import plan_launch
-from hvdnb.launchers import choose_launcher
+from hvdnb.launchers.choice import choose_launcher
 from hvdnb.toolchain.mpi.installation import Mpi, describe_mpi
 
 

@@ -6,22 +6,21 @@ found from there. A question arrives as JSON on standard input, and the answer l
 
 import json
 import sys
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from hvdnb.config import profiles
-from hvdnb.config.spec import LAUNCHER_OPTIONS, ClusterSpec, flag
+from hvdnb.config.options import flag
+from hvdnb.config.spec import OPTIONS, ClusterSpec
 from hvdnb.config.start_line import parse_line, read_line, write_line
 from hvdnb.errors import UsageError
 from hvdnb.jupyter.server.model import OptionView
+from hvdnb.launchers.table import LAUNCHER_OPTIONS, LAUNCHERS, launchers_taking
 
 _FOR_OTHER_HOSTS = ("per_node", "interface", "connect_timeout")
-# In the form's order; the others are folded away.
-_COMMON = (
-    *("launcher", "profile", "workers", "hosts", "nodes", "per_node"),
-    *("partition", "time", "gres", "image", "namespace", "pod_cpus", "pod_memory", "pod_gpus"),
-    *("gpus", "name", "keep"),
-)
+# The form's order. The other common options stand between these, and the rest are folded away.
+_FIRST = ("launcher", "profile", "workers")
+_LAST = ("per_node", "gpus", "name", "keep")
 
 
 def describe(line: str) -> dict[str, Any]:
@@ -47,30 +46,33 @@ def check(values: dict[str, Any]) -> dict[str, Any]:
 def _options() -> list[OptionView]:
     # The check reports a faulty file once a profile is chosen.
     options, profile_names = [], profiles.profile_names(skip_faulty=True)
-    for option in fields(ClusterSpec):
-        name, meta = option.name, option.metadata
+    between = [name for name in OPTIONS if name not in (*_FIRST, *_LAST)]
+    for name in [*_FIRST, *between, *_LAST]:
+        meta = OPTIONS[name]
         choices = meta["metavar"].split("|")
-        is_choice = len(choices) > 1 and all(map(str.isalpha, choices))
+        if name == "profile":
+            choices = profile_names
+        elif len(choices) == 1 or not all(map(str.isalpha, choices)):
+            choices = []
         options.append(
             OptionView(
                 name=name,
                 flag=flag(name),
                 metavar=meta["metavar"],
                 help=meta["help"],
-                choices=profile_names if name == "profile" else choices * is_choice,
-                repeats=meta.get("repeats", False),
+                choices=choices,
+                repeats=meta["repeats"],
                 launchers=_launchers_of(name),
-                is_common=name in _COMMON,
+                is_common=meta["is_common"],
             )
         )
-    order = [*_COMMON, *(option.name for option in options)]
-    return sorted(options, key=lambda option: order.index(option.name))
+    return sorted(options, key=lambda option: not option.is_common)
 
 
 def _launchers_of(name: str) -> list[str]:
     if name in _FOR_OTHER_HOSTS:
-        return [launcher for launcher in LAUNCHER_OPTIONS if launcher != "local"]
-    return [launcher for launcher, names in LAUNCHER_OPTIONS.items() if name in names]
+        return [launcher for launcher in LAUNCHERS if launcher != "local"]
+    return launchers_taking([name]) if name in LAUNCHER_OPTIONS else []
 
 
 if __name__ == "__main__":

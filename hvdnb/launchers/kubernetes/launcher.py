@@ -6,7 +6,6 @@ import time
 import traceback
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from hvdnb.agent.ticket import UNREACHABLE_STATUS, Ticket
@@ -59,6 +58,9 @@ class KubernetesLauncher(Launcher):
         manifests.cpus_per_pod(self._spec)
         return self._pods
 
+    def assumed_gpus(self) -> int:
+        return manifests.gpus_per_pod(self._spec)
+
     def describe(self) -> str:
         import yaml
 
@@ -105,13 +107,9 @@ class KubernetesLauncher(Launcher):
     def hurry(self) -> None:
         self._poll_now.set()
 
-    def usable(self, topology: Topology) -> Topology:
+    def usable(self, host: str, topology: Topology) -> Topology:
         """A pod sees all of its node's cores, unless the node has set some aside for it."""
-        cpus = manifests.cpus_per_pod(self._spec)
-        if sum(len(core.cpus) for core in topology.cores) <= cpus:
-            return topology
-        quota = min(max(1, int(cpus)), topology.quota or len(topology.cores))
-        return replace(topology, quota=quota, is_shared=True)
+        return topology.limited_to(manifests.cpus_per_pod(self._spec))
 
     def explain_end(self, ending: Ending) -> Ending:
         if not self.news.job or self._has_reported_failure:

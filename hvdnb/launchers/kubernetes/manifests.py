@@ -5,10 +5,10 @@ from copy import deepcopy
 from typing import Any
 
 from hvdnb.agent.ticket import NAME_VARIABLE, TICKET_VARIABLE
-from hvdnb.config.pod_options import parse_pod_cpus
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import parse_count
 from hvdnb.errors import UsageError
+from hvdnb.launchers.kubernetes.option_values import parse_pod_cpus
 from hvdnb.system.processes import python_command
 
 Manifest = dict[str, Any]
@@ -118,7 +118,7 @@ def pod_sizes(spec: ClusterSpec) -> list[int]:
     """The number of workers in each pod. Without -n there is one pod."""
     size = workers_per_pod(spec)
     full, rest = divmod(spec.workers or size, size)
-    return [size] * full + [rest] * bool(rest)
+    return [size] * full + ([rest] if rest else [])
 
 
 def workers_per_pod(spec: ClusterSpec) -> int:

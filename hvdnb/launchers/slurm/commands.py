@@ -1,16 +1,18 @@
 """The one place that calls Slurm's commands, and reads what they print."""
 
 import re
-import subprocess
+import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import partial
 
+from hvdnb.config.hosts import Host, expand_nodes
 from hvdnb.errors import ClusterError, EndReason
+from hvdnb.launchers.scheduler import JobStatus, run_command
 from hvdnb.protocol.endings import Ending
-from hvdnb.system.logs import log
 
-_TIMEOUT_SECONDS = 60
-WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
+_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
+# Slurm queues such a job, in case an administrator changes the limits.
+_ASKS_TOO_MUCH = r"Partition(Config|NodeLimit|TimeLimit)|BadConstr|\w*Max\w*PerJob"
 _ENDINGS = {
     "TIMEOUT": (
         EndReason.TIME_LIMIT,
@@ -27,65 +29,7 @@ _ENDINGS = {
     ),
 }
 
-
-class JobStatus(NamedTuple):
-    """What squeue says of a job."""
-
-    state: str
-    reason: str = ""
-    nodes: str = ""
-    seconds_left: int | None = None
-
-    @property
-    def is_over(self) -> bool:
-        return self.state not in (
-            *WAITING,
-            "RUNNING",
-            "COMPLETING",
-            "RESIZING",
-            "SIGNALING",
-            "STOPPED",
-        )
-
-    @property
-    def asks_too_much(self) -> bool:
-        """Slurm queues such a job, in case an administrator changes the limits."""
-        return bool(
-            re.match(
-                r"Partition(Config|NodeLimit|TimeLimit)|BadConstr|\w*Max\w*PerJob", self.reason
-            )
-        )
-
-    def ending(self, job: str) -> Ending | None:
-        """If Slurm has ended the job."""
-        state = "TIMEOUT" if self.reason == "TimeLimit" else self.state
-        if state not in _ENDINGS:
-            return None
-        reason, words = _ENDINGS[state]
-        return Ending(reason, f"Slurm job {job} {words}.")
-
-
-def _run(command: list[str], environment: Mapping[str, str], text: str = "") -> str:
-    log.debug("running %s", command[0])
-    try:
-        done = subprocess.run(
-            command,
-            input=text,
-            env=environment,
-            capture_output=True,
-            errors="surrogateescape",
-            timeout=_TIMEOUT_SECONDS,
-        )
-    except FileNotFoundError:
-        raise ClusterError(
-            f"{command[0]} is not on PATH. Run the notebook on a login node of the Slurm cluster, "
-            "or leave out Slurm's options to start the workers here."
-        ) from None
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"{command[0]} did not answer. Is Slurm's controller up?") from None
-    if done.returncode:
-        raise ClusterError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}.")
-    return done.stdout
+_run = partial(run_command, "Slurm")
 
 
 def submit(command: list[str], script: str, environment: Mapping[str, str]) -> str:
@@ -106,10 +50,30 @@ def status(job: str, environment: Mapping[str, str]) -> JobStatus | None:
     try:
         output = _run(command, environment)
     except ClusterError as error:
-        return JobStatus("UNKNOWN") if "Invalid job id" in str(error) else None
+        return JobStatus("over", "UNKNOWN") if "Invalid job id" in str(error) else None
+    return read_status(job, output)
+
+
+def read_status(job: str, output: str) -> JobStatus:
     if not (match := re.search(r"^([A-Z_]+)\|(.*?)\|(.*?)\|(.*)$", output, re.MULTILINE)):
-        return JobStatus("UNKNOWN")
-    return JobStatus(match[1], match[4], match[2], _seconds(match[3]))
+        return JobStatus("over", "UNKNOWN")
+    state, nodes, time_left, reason = match.groups()
+    if state in _WAITING:
+        if reason != "None":
+            state += f" ({reason})"
+        if re.match(_ASKS_TOO_MUCH, reason):
+            state += ". It asks for more than is allowed: interrupt, and ask for less."
+        return JobStatus("queued", state)
+    if state == "RUNNING":
+        left = _seconds(time_left)
+        ends_at = None if left is None else round(time.time()) + left
+        return JobStatus("running", state, [Host(node) for node in expand_nodes(nodes)], ends_at)
+    if state in ("RESIZING", "SIGNALING", "STOPPED"):
+        return JobStatus("other", state)
+    ending = None
+    if known := _ENDINGS.get("TIMEOUT" if reason == "TimeLimit" else state):
+        ending = Ending(known[0], f"Slurm job {job} {known[1]}.")
+    return JobStatus("ending" if state == "COMPLETING" else "over", state, ending=ending)
 
 
 def cancel(job: str, environment: Mapping[str, str]) -> None:

@@ -112,8 +112,10 @@ def _template(document: object) -> dict[str, Any]:
         raise UsageError(f"This is not a Pod. {choices}")
     if (kind := document.get("kind", "Pod")) != "Pod":
         raise UsageError(f"Its kind is {kind!r}, not 'Pod'. {choices}")
-    for key in document.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
-        raise UsageError(f"{key!r} is out of place. A pod has `metadata:` and `spec:` at its top.")
+    if strays := document.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
+        raise UsageError(
+            f"{strays.pop()!r} is out of place. A pod has `metadata:` and `spec:` at its top."
+        )
     # YAML has dates and shared parts, which JSON lacks.
     plain = json.loads(json.dumps(dict(document), default=str))
     pod = _shaped(plain, {"metadata": _METADATA, "spec": _SPEC}, "")

@@ -17,6 +17,7 @@ from hvdnb.agent.ticket import Ticket
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError
+from hvdnb.launchers import variables
 from hvdnb.launchers.base import Launcher
 from hvdnb.placement.layout import hosts_needed
 from hvdnb.system.children import Child
@@ -28,12 +29,6 @@ _REFUSED_FOR_GOOD = re.compile(
     "Permission denied|Host key verification failed|Bad configuration|Can't open user config"
     "|usage: ssh|Too many authentication failures"
 )
-# The interpreter may need these to start at all. The others follow on the encrypted line.
-_NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
-_TIED_TO_THIS_HOST = re.compile(
-    r"_|HOST(NAME)?|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|MAIL|TE?MP(DIR)?|DISPLAY|XAUTHORITY"
-    r"|KRB5CCNAME|(SSH|XDG_RUNTIME|XDG_SESSION|DBUS|JPY|JUPYTERHUB|SLURMD?|PBS|LSB)_.*"
-)
 
 
 def _is_this_host(host: Host) -> bool:
@@ -42,6 +37,8 @@ def _is_this_host(host: Host) -> bool:
 
 
 class SshLauncher(Launcher):
+    """Keeps one child for each host, and calls again where a host is not up yet."""
+
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
         self.hosts = hosts_needed(spec.hosts or [Host(socket.gethostname())], spec)
@@ -90,7 +87,7 @@ class SshLauncher(Launcher):
                 self._call(host)
 
     def environment(self) -> dict[str, str]:
-        return {k: v for k, v in os.environ.items() if not _TIED_TO_THIS_HOST.fullmatch(k)}
+        return variables.for_other_hosts()
 
     def last_output(self, host: str) -> str:
         return self._last_outputs.get(host, "")
@@ -98,10 +95,8 @@ class SshLauncher(Launcher):
     def _command(self, host: Host) -> list[str]:
         if _is_this_host(host):
             return self._agent_command()
-        variables = [
-            f"{name}={os.environ[name]}" for name in _NEEDED_TO_START if name in os.environ
-        ]
-        return self._ssh(host, shlex.join(["exec", "env", *variables, *self._agent_command()]))
+        command = ["exec", "env", *variables.needed_to_start(), *self._agent_command()]
+        return self._ssh(host, shlex.join(command))
 
     def _ssh(self, host: Host, text: str) -> list[str]:
         # ssh takes the first value of an option, so the user's win.

@@ -1,0 +1,1 @@
+"""Workers on this host, and on others that ssh reaches."""

@@ -1,0 +1,19 @@
+"""Which of the notebook's environment variables other hosts get."""
+
+import os
+import re
+
+_NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
+_TIED_TO_THIS_HOST = re.compile(
+    r"_|HOST(NAME)?|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|MAIL|TE?MP(DIR)?|DISPLAY|XAUTHORITY"
+    r"|KRB5CCNAME|(SSH|XDG_RUNTIME|XDG_SESSION|DBUS|JPY|JUPYTERHUB|SLURMD?|PBS|LSB)_.*"
+)
+
+
+def needed_to_start() -> list[str]:
+    """As arguments of `env`. The others follow on the encrypted line."""
+    return [f"{name}={os.environ[name]}" for name in _NEEDED_TO_START if name in os.environ]
+
+
+def for_other_hosts() -> dict[str, str]:
+    return {k: v for k, v in os.environ.items() if not _TIED_TO_THIS_HOST.fullmatch(k)}
