@@ -6,6 +6,7 @@ from typing import Any
 
 from hvdnb.config.options import Options
 from hvdnb.launchers.kubernetes import options as kubernetes
+from hvdnb.launchers.pbs import options as pbs
 from hvdnb.launchers.slurm import options as slurm
 from hvdnb.launchers.ssh import options as ssh
 
@@ -31,6 +32,7 @@ LAUNCHERS = {
     "local": Row("this machine", "ssh.launcher:SshLauncher"),
     "ssh": Row("ssh hosts", "ssh.launcher:SshLauncher", ssh.SshOptions, ssh.check),
     "slurm": Row("Slurm", "slurm.launcher:BatchLauncher", slurm.SlurmOptions, slurm.check),
+    "pbs": Row("PBS", "pbs.launcher:BatchLauncher", pbs.PbsOptions, pbs.check),
     "kubernetes": Row(
         "Kubernetes",
         "kubernetes.launcher:KubernetesLauncher",
@@ -41,7 +43,9 @@ LAUNCHERS = {
 
 
 @dataclass(frozen=True)
-class LauncherOptions(kubernetes.KubernetesOptions, slurm.SlurmOptions, ssh.SshOptions):
+class LauncherOptions(
+    kubernetes.KubernetesOptions, pbs.PbsOptions, slurm.SlurmOptions, ssh.SshOptions
+):
     """The options of all launchers. A dataclass lists the fields of its last base first."""
 
 

@@ -1,0 +1,1 @@
+"""Workers in a job of OpenPBS or PBS Professional."""
