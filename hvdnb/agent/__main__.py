@@ -9,10 +9,12 @@ import zmq
 
 from hvdnb.agent.agent import Agent
 from hvdnb.agent.inventory import local_interfaces
+from hvdnb.agent.line import Line
 from hvdnb.agent.messages import Knock, Welcome
 from hvdnb.agent.ticket import LOOPBACK, NAME_VARIABLE, TICKET_VARIABLE, UNREACHABLE_STATUS, Ticket
 from hvdnb.protocol import codec
 from hvdnb.protocol.codec import PROTOCOL_VERSION
+from hvdnb.system.processes import adopt_orphans
 
 _HEAD_START_MILLISECONDS = 300
 _PATIENCE_MILLISECONDS = 15_000
@@ -49,8 +51,18 @@ def main() -> None:
     ticket = Ticket.decode(os.environ.pop(TICKET_VARIABLE, "") or sys.stdin.readline())
     scheduled = os.environ.pop(NAME_VARIABLE, "") or os.environ.get("SLURMD_NODENAME")
     name = ticket.name or scheduled or socket.gethostname()
-    line, address, welcome = _call_coordinator(ticket, name)
-    Agent(line, name, address).run(Path(sys.argv[1]), welcome)
+    connection, address, first_welcome = _call_coordinator(ticket, name)
+    adopt_orphans()
+    line, own_environment = Line(connection, address), dict(os.environ)
+    welcome: Welcome | None = first_welcome
+    try:
+        while welcome:
+            Agent(line, name).run(Path(sys.argv[1]), welcome)
+            os.environ.clear()
+            os.environ.update(own_environment)
+            welcome = line.next_welcome() if welcome.may_stay else None
+    finally:
+        zmq.Context.instance().destroy(linger=1000)
 
 
 if __name__ == "__main__":

@@ -13,10 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import zmq
-
 from hvdnb.agent import messages
-from hvdnb.agent.messages import Message, Topic
+from hvdnb.agent.line import Line
+from hvdnb.agent.messages import Topic
 from hvdnb.agent.nameless_user import make_up_user
 from hvdnb.agent.relay import Relay, daemon_command
 from hvdnb.agent.survey import make_host_folder, survey
@@ -32,7 +31,7 @@ from hvdnb.protocol.worker_config import CONFIG_FILE, FOLDER_VARIABLE
 from hvdnb.system.children import Child
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import LOG_FILE, log, log_to_folder
-from hvdnb.system.processes import adopt_orphans, kill_descendants
+from hvdnb.system.processes import kill_descendants
 from hvdnb.toolchain.mpi.guard import guard_settings
 from hvdnb.toolchain.mpi.mpiexec import outside_any_job
 
@@ -54,13 +53,13 @@ class _Leaving(Exception):
 
 
 class Agent:
-    """Answers the coordinator's messages, and watches the processes that it starts for them."""
+    """Runs one generation of workers: answers the coordinator, and watches what it starts."""
 
-    def __init__(self, line: zmq.Socket, name: str, coordinator_address: str) -> None:
+    def __init__(self, line: Line, name: str) -> None:
         self._line = line
-        self._hung_up = line.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._send = line.send
         self._name = name
-        self._coordinator_address = coordinator_address
+        self._claims: Claims | None = None
         self._children: dict[Child, str] = {}
         self._ended_at: dict[Child, float] = {}
         self._mpi_launcher: Child | None = None
@@ -68,12 +67,9 @@ class Agent:
         # On another host than the coordinator's: how much of the log that has got.
         self._log_sent: int | None = None
         self._ranks: list[int] = []
-        self._signal: int | None = None
 
     def run(self, cluster_folder: Path, welcome: messages.Welcome) -> None:
-        adopt_orphans()
-        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-            signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+        self._may_stay = welcome.may_stay
         with self._tidy_folder(None if welcome.is_remote else cluster_folder) as self._folder:
             self._introduce(welcome)
             while True:
@@ -111,8 +107,11 @@ class Agent:
             first_cause = self._first_cause(folder)
             self._send_log()
             shutil.rmtree(folder / KEY_FOLDER if shared else folder, ignore_errors=True)
-            self._send(messages.Gone(first_cause))
-            zmq.Context.instance().destroy(linger=1000)
+            if self._claims:
+                self._claims.release()
+            if self._relay:
+                os.close(self._relay.descriptor)
+            self._send(messages.Gone(first_cause, stays=self._may_stay and self._line.is_open))
 
     def _let_ranks_save(self, folder: Path) -> None:
         """Slurm signals all of a job's processes at once, and kills them only later."""
@@ -127,10 +126,15 @@ class Agent:
     def _introduce(self, welcome: messages.Welcome) -> None:
         self._send(messages.Here(self._name))
         notes = []
-        os.environ.update(welcome.environment)
+        for name, value in welcome.environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        address = self._line.coordinator_address
         log_to_folder(self._folder, "agent")
         self._log_sent = 0 if welcome.is_remote else None
-        log.info("reached the coordinator at %s as %s", self._coordinator_address, self._name)
+        log.info("reached the coordinator at %s as %s", address, self._name)
         try:
             os.chdir(welcome.working_folder)
         except OSError:
@@ -147,7 +151,7 @@ class Agent:
             )
         if self._spec.uses_kubernetes:
             make_up_user(self._folder)
-        inventory = survey(self._spec, self._folder, self._coordinator_address, self._output_of)
+        inventory = survey(self._spec, self._folder, address, self._output_of)
         if not guard_settings():
             notes.append(
                 f"On {self._name} the MPI launcher's ports are open to other users and hosts. "
@@ -180,10 +184,6 @@ class Agent:
         log.info("started %s as process %d", command[0], child.process.pid)
         return child
 
-    def _send(self, message: Message) -> None:
-        with suppress(zmq.Again):  # The coordinator has gone.
-            self._line.send_string(codec.encode(message), zmq.NOBLOCK)
-
     def _send_log(self) -> None:
         if self._log_sent is None:
             return
@@ -198,19 +198,17 @@ class Agent:
         relay = [self._relay.descriptor] if self._relay else []
         # A pipe closes just before its process ends.
         wait = _POLL_MILLISECONDS if len(outputs) == len(self._children) else 20
-        ready = zmq.select([self._line, self._hung_up, *outputs, *relay], [], [], wait / 1000)[0]
-        if self._signal:
-            raise _Leaving(f"The workers on {self._name} got {signal.Signals(self._signal).name}.")
+        ready = self._line.wait([*outputs, *relay], wait / 1000)
+        if self._line.signal:
+            raise _Leaving(f"The workers on {self._name} got {self._line.signal.name}.")
         for child, role in self._children.items():
             self._watch(child, role)
         if self._relay and self._relay.descriptor in ready:
             for host, text in self._relay.requests():
                 self._send(messages.StartDaemon(host, text))
         self._send_log()
-        if self._line in ready:
-            self._handle(codec.decode(self._line.recv(), messages.ToAgent))
-        elif self._hung_up in ready:
-            raise _Leaving
+        if message := self._line.receive():
+            self._handle(message)
 
     def _watch(self, child: Child, role: str) -> None:
         status = child.process.poll()
@@ -266,6 +264,7 @@ class Agent:
 
     def _prepare(self, plan: messages.HostPlan) -> None:
         placements = list(plan.config.placements.values())
+        assert self._claims
         self._claims.take(placements, pinned=not self._spec.no_bind)
         self._mpiexec = plan.config.mpiexec
         self._meter = Meter(self._folder, placements)

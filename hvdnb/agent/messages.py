@@ -23,13 +23,16 @@ class Knock(Message):
 
 
 class Welcome(Message):
-    """The answer to a `Knock`."""
+    """Begins a generation of workers. The first one answers a `Knock`."""
 
     spec: ClusterSpec
-    environment: dict[str, str]
+    # None unsets a variable.
+    environment: dict[str, str | None]
     working_folder: str
     python: str
     is_remote: bool
+    # Whether the agent is to wait for another `Welcome` once these workers have ended.
+    may_stay: bool
 
 
 class Here(Message):
@@ -128,11 +131,13 @@ class Ping(Message):
 
 
 class Stop(Message):
-    """Ends the agent and all that it has started."""
+    """Ends all that the agent has started, and `for_good` the agent too."""
+
+    for_good: bool
 
 
 class Leaving(Message):
-    """The agent ends, and hands in its ranks' logs. `ending` is None after a `Stop`."""
+    """The agent ends its workers, and hands in their logs. `ending` is None after a `Stop`."""
 
     ending: Ending | None
     logs: dict[int, str]
@@ -143,9 +148,10 @@ class Saving(Message):
 
 
 class Gone(Message):
-    """An agent's last message, with the death on its host that no other has caused."""
+    """The workers have gone. `first_cause` is a death on this host that no other has caused."""
 
     first_cause: Ending | None
+    stays: bool
 
 
 ToAgent = Welcome | Prepare | WriteFile | StartMpiexec | StartDaemon | Ask | Ping | Stop

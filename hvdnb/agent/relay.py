@@ -24,10 +24,12 @@ cd {folder} && printf '%s\\0' "$@" >request.$$ && echo request.$$ >requests && e
 
 
 class Relay:
+    """The script that mpiexec takes for ssh, and the pipe on which it reports each call."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "relay"
         self.folder.mkdir()
-        trap = "trap '' TERM" * is_batch_job()  # MPI has to outlast Slurm's signal.
+        trap = "trap '' TERM" if is_batch_job() else ""  # MPI has to outlast Slurm's signal.
         script = _SCRIPT.format(trap=trap, folder=shlex.quote(str(self.folder)))
         (self.folder / RELAY).write_text(script)
         (self.folder / RELAY).chmod(0o700)

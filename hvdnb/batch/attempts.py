@@ -77,24 +77,32 @@ class Attempts:
         for number in STOP_SIGNALS:
             signal.signal(number, self._terminate)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        for restarts in range(self._max_restarts + 1):
-            try:
-                attempt()
-                return 0
-            except KeyboardInterrupt:
-                break
-            except HvdnbError as error:
-                if self._signal:
-                    break
-                error.notebook_advice = ""
-                if restarts == self._max_restarts or not self._is_loss(error):
-                    raise
-                _say(f"{error}\nhvdnb: restart {restarts + 1} of {self._max_restarts}")
-            finally:
-                self._stop_workers()
+        try:
+            self._try_until_done(attempt)
+            return 0
+        except KeyboardInterrupt:
+            pass
+        except HvdnbError:
+            if not self._signal:
+                raise
+        finally:
+            self._stop_workers()
         ending = signal.Signals(self._signal or signal.SIGINT)
         _say(f"stopped by {ending.name}. A fit with checkpoint= resumes when the job is run again.")
         return 128 + ending
+
+    def _try_until_done(self, attempt: Callable[[], None]) -> None:
+        for restarts in range(self._max_restarts + 1):
+            try:
+                attempt()
+                return
+            except HvdnbError as error:
+                error.notebook_advice = ""
+                if self._signal or restarts == self._max_restarts or not self._is_loss(error):
+                    raise
+                _say(f"{error}\nhvdnb: restart {restarts + 1} of {self._max_restarts}")
+            for cluster in self._clusters:
+                cluster._stop_workers()  # A job that was queued for serves the next attempt.
 
     def check_not_terminated(self) -> None:
         """Between cells, for a request that the last one outran or swallowed."""

@@ -10,6 +10,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    registry.find(arguments.name).stop()
+    registry.find(arguments.name, also_holding=True).stop()
     print(f"{arguments.name} is stopped.")
     return 0

@@ -9,7 +9,7 @@ from hvdnb.client import inspection, owner, registry, scattering, starting
 from hvdnb.client.cell import Cell, Ranks
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
-from hvdnb.client.runner import Runner, Unresponsive
+from hvdnb.client.runner import Runner, Unresponsive, restart_advice
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import name_ranks, parse_indices
@@ -30,6 +30,8 @@ class Cluster:
         self._spec = ClusterSpec.from_options(options)
         owner.clusters.add(self)
         self._runner: Runner | None = None
+        # The last workers, whose hosts may still be kept.
+        self._ended: registry.Record | None = None
         # The magics replace these with the notebook's.
         self._make_view: Callable[[], TextView] = TextView
         self._notebook_names: Container[str] = ()
@@ -77,9 +79,10 @@ class Cluster:
         return self
 
     def stop(self) -> None:
-        if self._runner:
+        """Ends the workers, and gives their hosts back."""
+        if record := self._runner.connection.record if self._runner else self._ended:
             with on_interrupt(None):
-                self._runner.connection.record.stop()
+                record.stop()
                 self.detach()
 
     def detach(self) -> None:
@@ -89,8 +92,8 @@ class Cluster:
             runner.close()
 
     def restart(self) -> Self:
-        """Replaces the workers with new ones, which have no variables."""
-        self.stop()
+        """Replaces the workers with new ones, which have no variables. A Slurm or PBS job stays."""
+        self._stop_workers()
         return self.start()
 
     def status(self) -> str:
@@ -197,8 +200,16 @@ class Cluster:
         if self._spec.dry_run:
             print(starting.describe_start(self._spec))
             return
-        self.stop()
+        self._stop_workers()
         self._runner = Runner(starting.launch(self._spec, self._make_view()))
+
+    def _stop_workers(self) -> None:
+        """Hosts that had to be queued for are kept for the next start, or until `stop`."""
+        if self._runner:
+            with on_interrupt(None):
+                self._ended = self._runner.connection.record
+                self._ended.stop_workers()
+                self.detach()
 
     def _started(self) -> Runner:
         if self._runner is None:
@@ -210,8 +221,9 @@ class Cluster:
 
     def _alive(self) -> Runner:
         runner = self._started()
-        if ending := runner.connection.record.ending():
-            raise ending.as_error(notebook_advice="\nUse %hvd restart for new workers.")
+        record = runner.connection.record
+        if ending := record.ending():
+            raise ending.as_error(notebook_advice=f"\n{restart_advice(record)}")
         return runner
 
     @contextmanager

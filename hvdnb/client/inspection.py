@@ -6,7 +6,8 @@ from concurrent.futures import wait
 from hvdnb.client import agents, registry
 from hvdnb.client.connection import Connection
 from hvdnb.client.diagnosis import group_ranks
-from hvdnb.config.values import format_duration, format_table, name_ranks
+from hvdnb.client.runner import restart_advice
+from hvdnb.config.values import count_of, format_duration, format_table, name_ranks
 from hvdnb.coordinator.state import State
 from hvdnb.placement.table import describe_placements
 from hvdnb.protocol.requests import Complete, FlushLog, Where
@@ -23,9 +24,9 @@ def describe_job(state: State) -> str:
 def status(connection: Connection, is_busy: bool) -> str:
     record, size = connection.record, connection.size
     if reason := record.why_ended():
-        return f"{record.name} has ended. {reason}\nUse %hvd restart."
+        return f"{record.name} has ended. {reason}\n{restart_advice(record)}"
     state = record.state()
-    facts = [f"{size} worker{'s' * (size > 1)}", "busy" if is_busy else "ready"]
+    facts = [count_of(size, "worker"), "busy" if is_busy else "ready"]
     facts += filter(None, [state.network and f"on {state.network}", describe_job(state)])
     notes = [*state.notes, *(note for info in connection.workers for note in info.notes)]
     table = describe_placements(connection.placements, record.spec)
@@ -36,13 +37,13 @@ def cluster_table() -> str:
     rows = [
         (
             record.name,
-            len((state := record.state()).placements) or "-",
+            "-" if record.ending() else len(record.state().placements) or "-",
             record.host,
             time.strftime("%Y-%m-%d %H:%M", time.localtime(record.started)),
             "until stopped" if record.spec.keep else "with its kernel",
-            describe_job(state),
+            record.describe_hold() or describe_job(record.state()),
         )
-        for record in registry.running()
+        for record in [*registry.running(), *registry.holding()]
     ]
     has_jobs = any(row[-1] for row in rows)
     header = ("name", "workers", "host", "started", "lives", "job" if has_jobs else "")

@@ -7,7 +7,7 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -17,7 +17,8 @@ from filelock import FileLock
 from platformdirs import user_state_path
 
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.coordinator.state import State
+from hvdnb.config.values import format_duration
+from hvdnb.coordinator.state import RESTART_SIGNAL, State, Successor
 from hvdnb.errors import ClusterError, EndReason, UsageError, suggestion
 from hvdnb.protocol.endings import END_FILE, Ending
 from hvdnb.system.files import write_privately
@@ -84,20 +85,57 @@ class Record:
 
     def follows(self, earlier: "Record") -> bool:
         """Whether this was started after that one's end, with its options."""
-        is_alike = replace(self.spec, name=earlier.spec.name) == earlier.spec
-        return is_alike and self.started > earlier.ended_at()
+        return earlier.has_options(self.spec) and self.started > earlier.ended_at()
+
+    def has_options(self, spec: ClusterSpec) -> bool:
+        """Whatever the names."""
+        return replace(spec, name=self.spec.name) == self.spec
+
+    def held_until(self) -> float | None:
+        """For workers that have ended: the Unix time until which their hosts are kept."""
+        if Successor.was_taken(self.folder) or (self.is_here and not self.coordinator.is_alive()):
+            return None
+        return self.state().held_until
+
+    def describe_hold(self) -> str:
+        if not (until := self.held_until()):
+            return ""
+        left = format_duration(max(0, until - time.time()))
+        return f"{self.state().job} is kept for {left}, so that a restart need not queue"
 
     def stop(self) -> None:
-        """Returns when all of the cluster's processes are gone."""
-        if not self.is_here:
-            raise UsageError(f"{self.name} runs on {self.host}. Stop it there.")
-        self.log.info("asking the coordinator to stop")
-        self.coordinator.signal(signal.SIGTERM)
+        """Returns when all of the cluster's processes are gone, and its hosts given back."""
+        self._signal(signal.SIGTERM)
+        self._wait_while(self._has_coordinator)
+
+    def stop_workers(self) -> None:
+        """For a restart: hosts that had to be queued for are kept for a while."""
+        if not self.state().can_restart:
+            self.stop()
+        elif not self.ending():
+            self._signal(RESTART_SIGNAL)
         self.await_end()
 
     def await_end(self) -> None:
+        """Returns when the workers are gone."""
+        self._wait_while(
+            lambda: self._has_coordinator() and not (self.held_until() and self.ending())
+        )
+
+    def _has_coordinator(self) -> bool:
+        """Once it has gone on to other workers, it is no longer this cluster's to signal."""
+        return self.coordinator.is_alive() and not Successor.was_taken(self.folder)
+
+    def _signal(self, number: signal.Signals) -> None:
+        if not self.is_here:
+            raise UsageError(f"{self.name} runs on {self.host}. Stop it there.")
+        if self._has_coordinator():
+            self.log.info("sending %s to the coordinator", number.name)
+            self.coordinator.signal(number)
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
         kill_at = time.monotonic() + _STOP_SECONDS
-        while self.coordinator.is_alive():
+        while condition():
             if time.monotonic() > kill_at:
                 self.coordinator.signal(signal.SIGKILL)  # Its descendants die with it.
             time.sleep(0.02)
@@ -134,8 +172,14 @@ def running() -> list[Record]:
     return [record for record in all_records() if record.why_ended() is None]
 
 
-def find(name: str) -> Record:
-    records = {record.name: record for record in running()}
+def holding() -> list[Record]:
+    """Those whose workers have ended, and whose hosts are kept for a restart."""
+    return [record for record in all_records() if record.ending() and record.held_until()]
+
+
+def find(name: str, also_holding: bool = False) -> Record:
+    candidates = [*holding(), *running()] if also_holding else running()
+    records = {record.name: record for record in candidates}
     if name in records:
         return records[name]
     ended = [record.why_ended() for record in all_records() if record.name == name]

@@ -18,6 +18,7 @@ from hvdnb.client.connection import Connection
 from hvdnb.client.diagnosis import diagnose, drift_warnings
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
+from hvdnb.client.registry import Record
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
@@ -110,7 +111,7 @@ class Runner:
             cause = f"{error.cause}\n\n" if isinstance(error, HvdnbError) else ""
             raise Unresponsive(cause + job.unresponsive)
         if job.loss:
-            advice = "\nThe workers' variables are lost. Use %hvd restart."
+            advice = f"\nThe workers' variables are lost. {restart_advice(self.connection.record)}"
             raise ClusterError(job.loss.cause, reason=job.loss.reason, notebook_advice=advice)
         if job.timeline:  # Also of a cell that failed or was stopped.
             print(timeline.save(self.connection, job.ranks, job.timeline), flush=True)
@@ -134,6 +135,13 @@ class Runner:
                 f"The value cannot be rebuilt in the notebook ({type(error).__name__}: {error}). "
                 "Import or define what it needs here, or pull its plain data."
             ) from None
+
+
+def restart_advice(record: Record) -> str:
+    advice = "Use %hvd restart for new workers."
+    if hold := record.describe_hold():
+        advice += f" {hold}; %hvd stop gives it up."
+    return advice
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from hvdnb.client.registry import Record
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import preview
-from hvdnb.coordinator.state import ClusterRequest
+from hvdnb.coordinator.state import ClusterRequest, Successor
 from hvdnb.errors import ClusterError, Interrupted, SetupError, UsageError
 from hvdnb.launchers.choice import choose_launcher
 from hvdnb.placement.gpus import MASKS
@@ -93,7 +93,10 @@ def launch(spec: ClusterSpec, view: TextView) -> Connection:
     try:
         # Until it is on record, nobody could find the coordinator to stop it.
         with registry.claim(folder, spec.name) as name, on_interrupt(None):
-            coordinator = _start_coordinator(spec, folder)
+            request = ClusterRequest(spec, None if spec.keep else ProcessId.of(os.getpid()))
+            coordinator = _resume_coordinator(request, folder) or _start_coordinator(
+                request, folder
+            )
             record = Record(folder, name, socket.gethostname(), time.time(), coordinator, spec)
             record.save()
         record.log.info("started the coordinator of %s", name)
@@ -119,8 +122,29 @@ def connect(record: Record, view: TextView, *patience: float) -> Connection:
         view.end_setup()
 
 
-def _start_coordinator(spec: ClusterSpec, folder: Path) -> ProcessId:
-    request = ClusterRequest(spec, owner=None if spec.keep else ProcessId.of(os.getpid()))
+def _resume_coordinator(request: ClusterRequest, folder: Path) -> ProcessId | None:
+    """One that keeps hosts after workers with the same options, and takes the request."""
+    for record in registry.holding():
+        if not (record.is_here and record.has_options(request.spec) and _is_ours(record, request)):
+            continue
+        Successor(request, str(folder), dict(os.environ), os.getcwd()).offer(record.folder)
+        while record.held_until():
+            time.sleep(0.02)
+        Successor.withdraw(record.folder)
+        if Successor.was_taken(record.folder):
+            return record.coordinator
+    return None
+
+
+def _is_ours(record: Record, request: ClusterRequest) -> bool:
+    """Another notebook may have the same start line."""
+    if request.spec.keep:
+        return request.spec.name in (record.spec.name, record.name)
+    starter = owner.Owner.read(record)
+    return starter is not None and starter.process == request.owner
+
+
+def _start_coordinator(request: ClusterRequest, folder: Path) -> ProcessId:
     started = subprocess.run(
         python_command("hvdnb.coordinator", folder),
         input=codec.encode(request),

@@ -34,20 +34,38 @@ class Agents:
     def __init__(self, spec: ClusterSpec, folder: Path, launcher: Launcher) -> None:
         addresses = listening_addresses(local_interfaces(), spec.interface)
         self._server = Server(addresses if launcher.is_remote else [])
-        self._spec = spec
-        self._folder = folder
         self._launcher = launcher
         self.ticket = self._server.ticket
-        # These go by the hosts' names.
-        self.inventories: dict[str, Inventory] = {}
+        # By the hosts' names.
         self._peers: dict[str, str] = {}
+        self._ping_at = self._saving_until = 0.0
+        self._begin(spec, folder)
+
+    def _begin(self, spec: ClusterSpec, folder: Path) -> None:
+        """What belongs to one generation of workers."""
+        self._spec, self._folder = spec, folder
+        self.inventories: dict[str, Inventory] = {}
         self._leaving: set[str] = set()
         self._gone: set[str] = set()
+        self._staying: set[str] = set()
         self._placements: Sequence[Placement] = ()
         self.notes: list[str] = []
-        self._ping_at = self._saving_until = 0.0
         self._is_stopping = False
         self._first_cause: Ending | None = None
+
+    def begin_again(self, spec: ClusterSpec, folder: Path) -> None:
+        """For agents that have stayed."""
+        self._begin(spec, folder)
+        for peer in self._peers.values():
+            self._welcome(peer, PROTOCOL_VERSION)
+
+    @property
+    def have_come(self) -> bool:
+        return bool(self._peers)
+
+    def all_stay(self) -> bool:
+        """Whether all have ended their workers, and wait for more."""
+        return self._peers.keys() <= self._staying
 
     def absent(self) -> list[str]:
         return [host.name for host in self._launcher.hosts if host.name not in self._peers]
@@ -70,11 +88,12 @@ class Agents:
         if lost and not self._is_stopping:
             raise self._loss(lost).as_error()
         self._gone.update(lost)
+        self._staying.difference_update(lost)
 
-    def stop(self) -> None:
+    def stop(self, for_good: bool) -> None:
         self._is_stopping = True
         for name in self._peers:
-            self.send(name, messages.Stop())
+            self.send(name, messages.Stop(for_good))
 
     def find_cause(self) -> Ending | None:
         """After `stop`: a lost host or a killed worker."""
@@ -120,7 +139,7 @@ class Agents:
                 self._peers[message.name] = peer
                 self._launcher.hurry()
                 if self._is_stopping:
-                    self._server.send(peer, messages.Stop())
+                    self._server.send(peer, messages.Stop(for_good=True))
             case messages.Surveyed():
                 usable = self._launcher.usable(name, message.inventory.topology)
                 self.inventories[name] = replace(message.inventory, topology=usable)
@@ -149,6 +168,8 @@ class Agents:
                 self._saving_until = time.monotonic() + _EXIT_SECONDS
             case messages.Gone():
                 self._gone.add(name)
+                if message.stays:
+                    self._staying.add(name)
                 self._first_cause = self._first_cause or message.first_cause
 
     def _welcome(self, peer: str, protocol: int) -> None:
@@ -159,9 +180,10 @@ class Agents:
             )
         welcome = messages.Welcome(
             spec=self._spec,
-            environment=self._launcher.environment() | self._spec.environment,
+            environment={**self._launcher.environment(), **self._spec.environment},
             working_folder=os.getcwd(),
             python=sysconfig.get_python_version(),
             is_remote=self._launcher.is_remote,
+            may_stay=self._launcher.keeps_hosts,
         )
         self._server.send(peer, welcome)

@@ -1,5 +1,6 @@
 """What a notebook asks of the coordinator, and what that tells notebooks through files."""
 
+import signal
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,10 @@ LAUNCH_LOG = "launch.log"
 TICKET_FILE = f"{KEY_FOLDER}/security/keeper.json"
 ENGINE_FILE = f"{KEY_FOLDER}/security/ipcontroller-engine.json"
 _STATE_FILE = "state.json"
+# Ends the workers, and keeps their hosts. Only for a coordinator whose state says `can_restart`.
+RESTART_SIGNAL = signal.SIGUSR1
+# In the folder of workers that have ended: the request for the next ones, and then its trace.
+_SUCCESSOR_FILE, _SUCCEEDED_FILE = "next.json", "succeeded"
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,37 @@ class ClusterRequest:
 
     spec: ClusterSpec
     owner: ProcessId | None
+
+
+@dataclass(frozen=True)
+class Successor:
+    """A notebook's request for new workers, on hosts that a coordinator has kept."""
+
+    request: ClusterRequest
+    folder: str
+    environment: dict[str, str]
+    working_folder: str
+
+    def offer(self, ended: Path) -> None:
+        write_privately(ended / _SUCCESSOR_FILE, codec.encode(self))
+
+    @classmethod
+    def take(cls, ended: Path) -> "Successor | None":
+        try:
+            text = (ended / _SUCCESSOR_FILE).read_text()
+        except FileNotFoundError:
+            return None
+        (ended / _SUCCEEDED_FILE).touch()
+        cls.withdraw(ended)  # The environment may hold secrets.
+        return codec.decode(text, cls)
+
+    @staticmethod
+    def withdraw(ended: Path) -> None:
+        (ended / _SUCCESSOR_FILE).unlink(missing_ok=True)
+
+    @staticmethod
+    def was_taken(ended: Path) -> bool:
+        return (ended / _SUCCEEDED_FILE).exists()
 
 
 @dataclass
@@ -43,6 +79,9 @@ class State:
     job: str | None = None
     ends_at: float | None = None
     is_queued: bool = False
+    # Whether the hosts can outlive these workers. Once they have: until which Unix time.
+    can_restart: bool = False
+    held_until: float | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "State":

@@ -125,6 +125,10 @@ class HvdMagics(Magics):
             else:
                 print(f"Stopping {previous.name}, whose variables are lost.")
                 previous.stop()
+        elif previous and previous._spec == cluster._spec:
+            previous._stop_workers()
+        elif previous:
+            previous.stop()  # Its hosts may have been kept for a restart.
 
     def _start(self, arguments: argparse.Namespace) -> None:
         options = start_options(arguments)

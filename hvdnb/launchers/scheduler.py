@@ -132,7 +132,7 @@ class SchedulerLauncher(Launcher):
         threading.Thread(target=self._poll, daemon=True).start()
 
     def _poll(self) -> None:
-        """On a thread, since a scheduler can be slow; ever more rarely, since all users share it."""
+        """On a thread, as a scheduler can be slow; ever more rarely, as all users share it."""
         pause = 0.25
         while True:
             if status := self._read_status():

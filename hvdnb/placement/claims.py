@@ -33,6 +33,8 @@ def with_claims(topology: Topology) -> Topology:
 
 
 class Claims:
+    """This cluster's claims on one host."""
+
     def __init__(self) -> None:
         """Waits for its turn, so that clusters which start together see each other."""
         self._held: list[socket.socket] = []
@@ -51,6 +53,10 @@ class Claims:
         self._held += filter(None, (_hold(f"{owner}/{name}") for name in names))
         if self._turn:
             self._turn.close()
+
+    def release(self) -> None:
+        for holder in filter(None, [self._turn, *self._held]):
+            holder.close()
 
 
 def _hold(name: str) -> socket.socket | None:

@@ -33,8 +33,9 @@ class HorovodBackend(Backend):
         hvd = horovod_names.install()
         if (hvd.rank(), hvd.size()) != (world.rank, world.size):
             raise SetupError(
-                f"Rank {world.rank} of {world.size} is Horovod's rank {hvd.rank()} of {hvd.size()}. "
-                "Horovod and the launcher must use the same MPI; run `hvdnb setup --force`."
+                f"Rank {world.rank} of {world.size} is Horovod's rank {hvd.rank()} of "
+                f"{hvd.size()}. Horovod and the launcher must use the same MPI; run "
+                "`hvdnb setup --force`."
             )
         names = {"hvd": hvd, **tensorflow_setup.strategy_names(spec, world, address)}
         tensorflow_setup.seed(spec)  # Last, since loading a library may draw numbers.

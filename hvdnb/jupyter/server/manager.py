@@ -59,8 +59,8 @@ class Manager:
             raise UsageError(f"{record.name} runs on {record.host}. Manage it from there.")
         try:
             if action == "stop":
-                await self._stop(record)
-            elif await asyncio.to_thread(record.why_ended):
+                await self._stop(record, record.stop)
+            elif await asyncio.to_thread(_is_past, record, action):
                 raise UsageError(f"{record.name} has ended. Start it from a notebook.")
             elif not (await asyncio.to_thread(record.state)).placements:
                 raise UsageError(f"{record.name} is still starting. Wait for it, or stop it.")
@@ -72,17 +72,17 @@ class Manager:
         except HvdnbError as error:
             raise type(error)(redact(str(error), record)) from None
 
-    async def _stop(self, record: Record) -> None:
+    async def _stop(self, record: Record, how: Callable[[], None]) -> None:
         self._stopping.add(record.folder.name)
         try:
-            await asyncio.to_thread(record.stop)
+            await asyncio.to_thread(how)
         finally:
             self._stopping.discard(record.folder.name)
 
     async def _restart(self, record: Record, revive: Callable[[], Awaitable[None]]) -> str | None:
         """Returns why it failed. No request waits for this, since a queue can take hours."""
         try:
-            await self._stop(record)
+            await self._stop(record, record.stop_workers)
             await revive()
         except Exception as error:
             return f"The restart failed. {error}"
@@ -113,11 +113,14 @@ class Manager:
     def _view(self, record: Record) -> ClusterView:
         state, owner, reason = record.state(), Owner.read(record), record.why_ended()
         usage: dict[int, Usage] = {}
+        hold = ""
         if transition := self._transition(record):
             phase, detail = transition, ""
         elif reason:
             restart = self._restarts.get(record.folder.name)
             phase, detail = "ended", (restart and restart.result()) or reason
+            if record.is_here and (hold := record.describe_hold()):
+                detail += f"\n{hold}."
         elif not record.is_here:
             phase, detail = "elsewhere", state.stage
         else:
@@ -136,7 +139,7 @@ class Manager:
             if state.ends_at and not reason
             else None,
             owner=self._owner_view(owner) if owner else None,
-            actions=_ACTIONS.get(phase, []),
+            actions=_ACTIONS["idle"] if hold else _ACTIONS.get(phase, []),
             hosts=map_hosts(state, usage),
         )
 
@@ -147,6 +150,11 @@ class Manager:
         file = self.root / owner.notebook
         is_there = file.is_relative_to(self.root) and file.is_file()
         return OwnerView(file.name, kernel, str(file.relative_to(self.root)) if is_there else None)
+
+
+def _is_past(record: Record, action: str) -> bool:
+    """Ended workers can be restarted for as long as their hosts are kept."""
+    return bool(record.ending()) and not (action == "restart" and record.held_until())
 
 
 def _running_phase(state: State, owner: Owner | None, usage: Mapping[int, Usage]) -> Phase:

@@ -1,19 +1,14 @@
-"""Starts a cluster, watches it, ends it as a whole, and writes down why.
-
-It runs apart from the notebook's kernel, so that it can clean up after a killed kernel, or
-outlive it with --keep.
-"""
+"""One start of the workers on an allocation's hosts, up to their end."""
 
 import json
 import shutil
-import signal
 import subprocess
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 from hvdnb.agent.messages import Prepare, StartMpiexec, WriteFile
 from hvdnb.config.spec import ClusterSpec
@@ -22,70 +17,61 @@ from hvdnb.coordinator.agents import Agents
 from hvdnb.coordinator.compatibility import check_hosts
 from hvdnb.coordinator.plan import controller_command, plan_launch
 from hvdnb.coordinator.state import ENGINE_FILE, TICKET_FILE, State
-from hvdnb.errors import ClusterError, EndReason, HvdnbError
-from hvdnb.launchers.base import JobNews
-from hvdnb.launchers.choice import choose_launcher
+from hvdnb.errors import ClusterError, EndReason
+from hvdnb.launchers.base import JobNews, Launcher
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
-from hvdnb.protocol.endings import Ending
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log
-from hvdnb.system.processes import ProcessId, adopt_orphans, kill_descendants, spawn
+from hvdnb.system.processes import spawn
 
 _POLL_SECONDS = 0.25
 _STARTING_POLL_SECONDS = 0.05
 # Pulling an image, or loading Python from a cold network file system, takes minutes.
 _SURVEY_SECONDS = 900
-# The coordinator's own decisions, for which no other cause need be looked for.
-_OWN_REASONS = (EndReason.STOPPED, EndReason.KERNEL_ENDED, EndReason.NO_ANSWER)
 
 
-class Coordinator:
-    """Owns the launcher, the agents and the controller of one cluster."""
+class Generation:
+    """Owns the controller and the cluster's folder. `check_requests` raises to end it."""
 
-    def __init__(self, folder: Path, spec: ClusterSpec, owner: ProcessId | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        spec: ClusterSpec,
+        launcher: Launcher,
+        agents: Agents,
+        check_requests: Callable[[], None],
+    ) -> None:
         self._folder = folder
         self._spec = spec
-        self._owner = owner
-        self._launcher = choose_launcher(spec, folder)
-        self._agents = Agents(spec, folder, self._launcher)
-        self._state = State()
+        self._launcher = launcher
+        self._agents = agents
+        self._check_requests = check_requests
+        self._state = State(can_restart=launcher.keeps_hosts)
         self._job_news = JobNews()
         self._controller: subprocess.Popen | None = None
-        self._asked_to_stop = False
 
-    def run(self) -> None:
-        adopt_orphans()
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_asked_to_stop", True))
-        looks_for_cause = False
-        try:
-            self._start()
-            while True:
-                self._watch(_POLL_SECONDS)
-        except HvdnbError as error:
-            ending = Ending.of(error)
-            looks_for_cause = self._launcher.is_remote and ending.reason not in _OWN_REASONS
-        except Exception:
-            text = f"The coordinator of the workers failed:\n{traceback.format_exc()}"
-            ending = Ending(EndReason.FAILED, text)
-        try:
-            log.info("stopping the agents: %s", ending.reason)
-            self._agents.stop()
-            if looks_for_cause:  # A lost host or an ended job first shows as an error of MPI.
-                ending = self._launcher.explain_end(self._agents.find_cause() or ending)
-            log.info("ended: %s", ending.reason)
-            with suppress(OSError):
-                ending.write(self._folder)
-            self._agents.wait_for_exit()
-        finally:
-            self._launcher.stop()
-            kill_descendants()
-            shutil.rmtree(self._folder / KEY_FOLDER, ignore_errors=True)
+    @property
+    def has_placed_ranks(self) -> bool:
+        return self._controller is not None
+
+    def run(self) -> NoReturn:
+        """Raises the reason for the workers' end."""
+        self._start()
+        while True:
+            self._watch(_POLL_SECONDS)
+
+    def close(self) -> None:
+        if self._controller:
+            self._controller.kill()
+            self._controller.wait()
+        shutil.rmtree(self._folder / KEY_FOLDER, ignore_errors=True)
 
     def _start(self) -> None:
         launcher, agents, spec = self._launcher, self._agents, self._spec
         write_privately(self._folder / TICKET_FILE, agents.ticket.encode())
-        log.info("starting the agents with %s", type(launcher).__name__)
-        launcher.start(agents.ticket)
+        if not agents.have_come:
+            log.info("starting the agents with %s", type(launcher).__name__)
+            launcher.start(agents.ticket)
         self._wait(lambda: bool(launcher.hosts))
         self._wait_for_hosts(agents.absent, spec.connect_timeout, "did not answer")
         self._wait_for_hosts(agents.unsurveyed, _SURVEY_SECONDS, "did not get ready")
@@ -100,7 +86,7 @@ class Coordinator:
         address = network.controller_address(list(hosts.values()))
         self._controller = spawn(controller_command(self._folder, address), 1)
         topologies = {host.name: found.topology for host, found in hosts.items()}
-        self._publish(
+        self.publish(
             stage="",
             topologies=topologies,
             placements=plan.placements,
@@ -128,11 +114,11 @@ class Coordinator:
                 )
                 raise ClusterError(
                     f"{', '.join(names)} {verb} within {seconds:g} s.{said}\n"
-                    "Check the name and that the host is up, or wait longer with --connect-timeout.",
+                    "Check the name and that the host is up, or raise --connect-timeout.",
                     reason=EndReason.NO_ANSWER,
                 )
             if self._launcher.is_remote and time.monotonic() > began + 2:
-                self._publish(stage=f"Waiting for {', '.join(names[:8])}")
+                self.publish(stage=f"Waiting for {', '.join(names[:8])}")
             self._watch(_STARTING_POLL_SECONDS)
 
     def _wait(self, condition: Callable[[], bool]) -> None:
@@ -140,23 +126,19 @@ class Coordinator:
             self._watch(_STARTING_POLL_SECONDS)
 
     def _watch(self, seconds: float) -> None:
-        if self._asked_to_stop:
-            raise ClusterError("The workers were stopped.", reason=EndReason.STOPPED)
-        if self._owner and not self._owner.is_alive():
-            text = "The kernel that started the workers has ended."
-            raise ClusterError(text, reason=EndReason.KERNEL_ENDED)
+        self._check_requests()
         self._agents.listen(seconds)
         self._launcher.check(self._agents.absent())
         if (news := self._launcher.news) != self._job_news:
             log.debug("%s", news)
             self._job_news = news
-            self._publish(
+            self.publish(
                 job=news.job, ends_at=news.ends_at, stage=news.waits, is_queued=bool(news.waits)
             )
         if self._controller and self._controller.poll() is not None:
             raise ClusterError(f"The controller exited with status {self._controller.returncode}.")
 
-    def _publish(self, **news: object) -> None:
+    def publish(self, **news: object) -> None:
         if (state := replace(self._state, **news)) != self._state:  # type: ignore[arg-type]
             with suppress(OSError):  # A full disk is no reason to end the workers.
                 state.write(self._folder)
