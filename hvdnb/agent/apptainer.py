@@ -58,4 +58,5 @@ def _mount_options(mount: str) -> list[str]:
     if "," not in mount:
         return ["--bind", mount]
     source, target, *mode = mount.replace('"', '""').split(":")
-    return ["--mount", f'type=bind,"src={source}","dst={target}"' + ",ro" * (mode == ["ro"])]
+    read_only = ",ro" if mode == ["ro"] else ""
+    return ["--mount", f'type=bind,"src={source}","dst={target}"{read_only}']

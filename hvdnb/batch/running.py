@@ -35,7 +35,9 @@ def run_file(
         return run_in_shell(cells, options, max_restarts)
     source, text = _read_program(file)
     if script.is_exported(text):
-        sys.path[:0] = [*[str(path.parent)] * (path.parent != Path("/dev")), ""]
+        sys.path.insert(0, "")
+        if path.parent != Path("/dev"):  # A job file passes its script as /dev/stdin.
+            sys.path.insert(0, str(path.parent))
         cells = script.as_cells(script.read_script(text, file))
         return run_in_shell(cells, options, max_restarts, is_script=True)
     sys.path.insert(0, str(path.resolve().parent))

@@ -233,7 +233,7 @@ def _refuse_ipython(statement: ast.stmt) -> None:
             case ["run_line_magic", "hvd", *_]:
                 raise UsageError(f"%hvd is inside a block. Move it to the top level, {_OR_RUN}.")
             case ["run_line_magic" | "run_cell_magic" as method, name, *_]:
-                shown = "%" * (1 + (method == "run_cell_magic")) + name
+                shown = f"%%{name}" if method == "run_cell_magic" else f"%{name}"
             case ["system" | "getoutput" as name, command]:
                 shown = f"!{command}"
             case [name, *_]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from hvdnb.tools.doctor.examination import examine
+from hvdnb.tools.doctor.command import run_doctor
 from hvdnb.tools.doctor.options import add_doctor_options
 
 
@@ -11,6 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = examine(arguments.data)
-    print(report.as_json() if arguments.json else report.as_text())
-    return 1 if report.status == "problem" else 0
+    return 1 if run_doctor(arguments).status == "problem" else 0

@@ -6,6 +6,7 @@ from importlib import import_module, metadata
 
 from hvdnb.config.arguments import HelpShown, Parser
 from hvdnb.errors import HvdnbError, UsageError, suggestion
+from hvdnb.system.logs import log, log_to_stderr
 
 _COMMANDS = {
     "setup": "Build and install Horovod for this environment.",
@@ -24,6 +25,7 @@ _COMMANDS = {
 def main(words: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
     try:
+        log_to_stderr("command")
         return _dispatch(command, rest)
     except HelpShown:
         return 0
@@ -43,6 +45,7 @@ def _dispatch(command: str, words: Sequence[str]) -> int:
         return 0
     if command not in _COMMANDS:
         raise UsageError(f"There is no command {command!r}. {suggestion(command, _COMMANDS)}")
+    log.debug("running hvdnb %s", command)
     module = import_module(f"hvdnb.cli.{command}")
     parser = Parser(f"hvdnb {command}", _COMMANDS[command])
     module.add_arguments(parser)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from hvdnb.config.arguments import argument_type
-from hvdnb.config.values import format_size, parse_count
+from hvdnb.config.values import count_of, format_size, parse_count
 from hvdnb.system.processes import kill_descendants
 from hvdnb.tools.tfrecords import manifest
 from hvdnb.tools.tfrecords.conversion import Summary, convert, plan_conversion
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("destination", metavar="DST", type=_path, help="a new or empty folder")
     add("--labels", metavar="FILE", type=_path, help="labels of the images in a flat folder")
     add("--classes", metavar="FILE", type=_path, help="class names in label order, one per line")
+    add("--encoding", metavar="NAME", type=_encoding, help="of those two files, such as shift_jis")
     add("--shards", metavar="N", type=_count, help="files per split (default: 16 or more, by size)")
     add("--jobs", metavar="N", type=_count, help="processes (default: one per core, up to 16)")
     add("--seed", metavar="N", type=int, default=0, help="of the shuffle (default: 0)")
@@ -36,9 +37,23 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        message = f"{name!r} is not an encoding. Give one like utf-8, cp1251, gbk or shift_jis"
+        raise argparse.ArgumentTypeError(message) from None
+    return name
+
+
 def run(arguments: argparse.Namespace) -> int:
     plan = plan_conversion(
-        arguments.source, arguments.destination, _note, arguments.labels, arguments.classes
+        arguments.source,
+        arguments.destination,
+        _note,
+        arguments.labels,
+        arguments.classes,
+        arguments.encoding,
     )
     with _interrupted_once(), _progress(plan.images) as advance:
         summaries = convert(
@@ -113,8 +128,8 @@ def _progress(total: int) -> Iterator[Callable[[], None]]:
 
 def _report(summary: Summary) -> None:
     _say(
-        f"{summary.folder}: {summary.records:,} images in {summary.shards:,} "
-        f"shard{'s' * (summary.shards > 1)}, {format_size(summary.size)}; "
+        f"{summary.folder}: {summary.records:,} images in "
+        f"{count_of(summary.shards, 'shard')}, {format_size(summary.size)}; "
         f"{summary.reencoded:,} re-encoded as RGB JPEG, {len(summary.skipped):,} skipped"
     )
     for skipped in summary.skipped[:_SKIPPED_SHOWN]:

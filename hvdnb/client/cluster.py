@@ -53,7 +53,10 @@ class Cluster:
         return self.start()
 
     def __exit__(self, *_: object) -> None:
-        self.detach() if self._spec.keep else self.stop()
+        if self._spec.keep:
+            self.detach()
+        else:
+            self.stop()
 
     def __repr__(self) -> str:
         state = f"{self.name}, {self.size} workers" if self.running else "not running"
@@ -269,7 +272,10 @@ class Cluster:
             if outputs:
                 self._after_job = lambda _: cell.deliver(self._pull(outputs, chosen[0])[0])
             try:
-                self._make_view().show_background(job) if cell.background else self.wait()
+                if cell.background:
+                    self._make_view().show_background(job)
+                else:
+                    self.wait()
                 return job
             except Interrupted as stopped:
                 if not (outputs and self.running):

@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from typing import TypeVar
 
-from hvdnb.client.job import Job
+from hvdnb.client.job_report import JobReport
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import CellError, Interrupted, UsageError
 
@@ -17,7 +17,7 @@ def group_ranks(by_rank: Mapping[int, Text]) -> dict[Text, list[int]]:
     return groups
 
 
-def diagnose(job: Job, notebook_names: Container[str] = ()) -> BaseException | None:
+def diagnose(job: JobReport, notebook_names: Container[str] = ()) -> BaseException | None:
     causes = {rank: failure for rank, failure in job.failures.items() if not failure.follow_on}
     if job.stalls:
         return _stall(job)
@@ -41,7 +41,7 @@ def diagnose(job: Job, notebook_names: Container[str] = ()) -> BaseException | N
     return CellError(message, sorted(causes))
 
 
-def _stall(job: Job) -> CellError:
+def _stall(job: JobReport) -> CellError:
     lines = ["The ranks are out of step, and none can go on."]
     left_out = [rank for rank in job.stalls if rank not in job.ranks]
     if left_out:
@@ -59,7 +59,7 @@ def _stall(job: Job) -> CellError:
     return CellError("\n".join(lines), waiting, notebook_advice=advice)
 
 
-def drift_warnings(job: Job) -> list[str]:
+def drift_warnings(job: JobReport) -> list[str]:
     """Ranks that trained the same number of models are taken to have trained replicas."""
     fitted = {rank: end.fitted for rank, end in job.finished.items() if rank in job.ranks}
     if len({len(models) for models in fitted.values()}) != 1:

@@ -11,41 +11,30 @@ from hvdnb.agent.usage import Usage
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
 from hvdnb.client.deadline import Deadline
+from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import HOLD_SECONDS, Entry, Merger
-from hvdnb.client.tasks import Task
 from hvdnb.client.transcripts import Transcripts
 from hvdnb.errors import ClusterError
-from hvdnb.protocol.events import Event, Failed, Finished, Output, Progress, Stalled, WaitingFor
+from hvdnb.protocol.events import Event, Failed, Output, Stalled
 from hvdnb.protocol.requests import Done, Interrupt
 
 _TICK_SECONDS = 0.05
-_TASKS_KEPT = 6
 
 
-class Job:
-    """Folds the ranks' events into one state, on a thread of its own."""
+class Job(JobReport):
+    """Follows the ranks' events and output on a thread of its own, and passes interrupts on."""
 
     def __init__(
         self, connection: Connection, id: str, ranks: Sequence[int], show: str | int = "merged"
     ) -> None:
+        super().__init__(ranks)
         self.id = id
-        self.ranks = list(ranks)
         self.shown_ranks = [show] if isinstance(show, int) else self.ranks
         self.placements = connection.placements
-        # The latest few, by number. Replaced, never changed, so views need no lock.
-        self.tasks: dict[int, Task] = {}
-        self.waited_for: list[int] = []
-        self.failures: dict[int, Failed] = {}
-        self.stalls: dict[int, str | None] = {}
-        self.finished: dict[int, Finished] = {}
-        self.interrupts = 0
         # From the request to the last rank's end.
         self.seconds = 0.0
         self.checks_drift = True
         self.timeline: Path | None = None
-        # Set if the workers died, or had to be given up.
-        self.loss: ClusterError | None = None
-        self.unresponsive = ""
         self.replies: list[Future[Done]] = []
         self.done = threading.Event()
         self._connection = connection
@@ -65,11 +54,6 @@ class Job:
     def interrupt(self) -> None:
         """Safe in a signal handler."""
         self._inbox.put(None)
-
-    @property
-    def was_interrupted(self) -> bool:
-        """Also by someone else, such as the sidebar."""
-        return bool(self.interrupts or any(end.interrupted for end in self.finished.values()))
 
     @property
     def transcripts_version(self) -> int:
@@ -110,7 +94,10 @@ class Job:
                 except queue.Empty:
                     pass
                 else:
-                    self._apply(*item) if item else self._send_interrupt()
+                    if item:
+                        self._apply(*item)
+                    else:
+                        self._send_interrupt()
                 if time.monotonic() >= check_at:
                     check_at = time.monotonic() + _TICK_SECONDS
                     self._check()
@@ -121,38 +108,22 @@ class Job:
             self.done.set()
 
     def _apply(self, rank: int, event: Event) -> None:
-        now = time.monotonic()
-        match event:
-            case Output():
-                with self._lock:
-                    for kind, text in event.items:
-                        self._merger.add(rank, kind, text, now)
-                        if kind in ("stdout", "stderr"):
-                            self._transcripts.add(rank, text)
-                    _, since = self._unfinished.pop(rank, ("", now))
-                    if event.unfinished:
-                        self._unfinished[rank] = event.unfinished, now if event.items else since
-            case Progress():
-                self._add_progress(rank, event)
-            case WaitingFor():
-                self.waited_for = event.ranks
-            case Failed():
-                self.failures[rank] = event
-            case Stalled():
-                self.stalls[rank] = event.place
-            case Finished():
-                self.finished[rank] = event
+        if isinstance(event, Output):
+            self._add_output(rank, event)
+        self.add(rank, event)
         if isinstance(event, Failed | Stalled):
             self._deadline = self._deadline or Deadline(self._connection)
 
-    def _add_progress(self, rank: int, report: Progress) -> None:
-        task = self.tasks.get(report.task) or Task(rank, report)
-        task.add(rank, report)
-        if report.task not in self.tasks:
-            tasks = dict(sorted((self.tasks | {report.task: task}).items()))
-            if len(tasks) > _TASKS_KEPT:  # An outer loop is older than the tasks inside it.
-                del tasks[min(tasks, key=lambda number: not tasks[number].is_done)]
-            self.tasks = tasks
+    def _add_output(self, rank: int, output: Output) -> None:
+        now = time.monotonic()
+        with self._lock:
+            for kind, text in output.items:
+                self._merger.add(rank, kind, text, now)
+                if kind in ("stdout", "stderr"):
+                    self._transcripts.add(rank, text)
+            _, since = self._unfinished.pop(rank, ("", now))
+            if output.unfinished:
+                self._unfinished[rank] = output.unfinished, now if output.items else since
 
     def _send_interrupt(self) -> None:
         self.interrupts += 1

@@ -26,6 +26,7 @@ from hvdnb.system.logs import LEVEL_VARIABLE, check_level
 from hvdnb.system.processes import ProcessId, python_command
 
 _START_SECONDS = 600
+_RESUME_SECONDS = 30
 
 
 def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
@@ -128,7 +129,8 @@ def _resume_coordinator(request: ClusterRequest, folder: Path) -> ProcessId | No
         if not (record.is_here and record.has_options(request.spec) and _is_ours(record, request)):
             continue
         Successor(request, str(folder), dict(os.environ), os.getcwd()).offer(record.folder)
-        while record.held_until():
+        give_up_at = time.monotonic() + _RESUME_SECONDS
+        while record.held_until() and time.monotonic() < give_up_at:
             time.sleep(0.02)
         Successor.withdraw(record.folder)
         if Successor.was_taken(record.folder):

@@ -28,4 +28,7 @@ class Transcripts:
 
     def texts(self) -> dict[int, str]:
         start = "[the start is in %hvd logs]"
-        return {r: "\n".join([start] * (r in self._cut) + [*t]) for r, t in self._lines.items()}
+        return {
+            rank: "\n".join([start, *lines] if rank in self._cut else lines)
+            for rank, lines in self._lines.items()
+        }

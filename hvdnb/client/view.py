@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from hvdnb.client.job import Job
+from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import Entry
 from hvdnb.client.tasks import Task
 from hvdnb.config.values import format_duration, format_indices, name_ranks
@@ -47,6 +48,8 @@ def describe_task(task: Task, is_running: bool = False) -> str:
 
 
 class TextView:
+    """Prints a start's stages, and a job's output and progress."""
+
     def __init__(self) -> None:
         self._unfinished = ""
         self._progress_at = time.monotonic()
@@ -83,7 +86,7 @@ class TextView:
             sys.stderr.flush()
         self.show_progress(job, final)
 
-    def show_progress(self, job: Job, final: bool) -> None:
+    def show_progress(self, job: JobReport, final: bool) -> None:
         if job.waited_for != self._waited_for:
             self._waited_for = job.waited_for
             if job.waited_for:

@@ -152,6 +152,16 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
     def environment(self) -> dict[str, str]:
         return dict(entry.split("=", 1) for entry in self.env)
 
+    @property
+    def framework_variables(self) -> dict[str, str]:
+        """The options that Horovod and TensorFlow read from the environment as they load."""
+        variables = {}
+        if self.fusion_threshold is not None:
+            variables["HOROVOD_FUSION_THRESHOLD"] = str(self.fusion_threshold)
+        if self.legacy_keras:
+            variables["TF_USE_LEGACY_KERAS"] = "1"
+        return variables
+
     def check_environment(self) -> None:
         """Refuses what a start would overwrite. A running cluster's record is not held to this."""
         environment = self.environment

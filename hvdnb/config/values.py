@@ -46,7 +46,13 @@ def format_indices(indices: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     ranks = list(ranks)
-    return f"rank{'s' * (len(ranks) > 1)} {format_indices(ranks)}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {format_indices(ranks)}"
+
+
+def count_of(count: int, noun: str) -> str:
+    """Such as "1 worker" or "1,024 rows"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _quantity(value: object, units: dict[str, int]) -> float | None:

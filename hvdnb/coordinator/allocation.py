@@ -123,7 +123,6 @@ class Allocation:
         while time.time() < self._held_until and self._agents.all_stay():
             if self._asked_to_stop or self._is_orphaned():
                 break
-            self._asked_to_restart = False  # It was meant for the workers that have gone.
             if successor := Successor.take(self._folder):
                 return successor
             self._agents.listen(_HOLDING_POLL_SECONDS)
@@ -134,6 +133,7 @@ class Allocation:
     def _move_on(self, successor: Successor) -> None:
         """The new workers get the notebook's present folder and variables, as at a new start."""
         log.info("going on in %s", successor.folder)
+        self._asked_to_restart = False
         self._folder, self._request = Path(successor.folder), successor.request
         os.environ.clear()
         os.environ.update(successor.environment)

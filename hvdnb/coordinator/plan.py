@@ -102,15 +102,11 @@ def _addresses(inventory: Inventory) -> set[str]:
 
 
 def _settings(config: WorkerConfig) -> dict[str, str]:
-    spec, settings = config.spec, {}
+    spec, settings = config.spec, config.spec.framework_variables
     # One device per rank would break the tutorials' `gpus[hvd.local_rank()]`.
     gpus = [placement.gpu for placement in config.placements.values() if placement.gpu]
     if gpus or spec.gpus is not None:
         settings[config.gpu_mask] = ",".join(gpus)
-    if spec.fusion_threshold is not None:
-        settings["HOROVOD_FUSION_THRESHOLD"] = str(spec.fusion_threshold)
-    if spec.legacy_keras:
-        settings["TF_USE_LEGACY_KERAS"] = "1"
     return settings
 
 

@@ -73,11 +73,9 @@ class _Completer:
         if last == "--profile":
             return profile_names()
         if (metavar := flags.get(last)) and metavar != "NAMES":
-            return (
-                None
-                if metavar in _PATH_METAVARS
-                else re.findall(r"\b[a-z]+\b", metavar * ("|" in metavar))
-            )
+            if metavar in _PATH_METAVARS:
+                return None
+            return re.findall(r"\b[a-z]+\b", metavar) if "|" in metavar else []
         if command in ("push", "scatter"):
             hidden = self._shell.user_ns_hidden
             return [name for name in self._shell.user_ns if name[0] != "_" and name not in hidden]

@@ -18,7 +18,7 @@ from hvdnb.jupyter import auto, completion, hints, local, parsers
 from hvdnb.jupyter.parsers import pulled_names, variable_names
 from hvdnb.jupyter.scale import scale
 from hvdnb.serialization.variables import last_name
-from hvdnb.tools.doctor.examination import examine
+from hvdnb.tools.doctor.command import run_doctor
 
 _current: Cluster | None = None
 
@@ -201,8 +201,7 @@ class HvdMagics(Magics):
         print(current().where())
 
     def _doctor(self, arguments: argparse.Namespace) -> None:
-        report = examine(arguments.data, _current)
-        print(report.as_json() if arguments.json else report.as_text())
+        run_doctor(arguments, _current)
 
     def _wait(self, _: argparse.Namespace) -> None:
         current().wait()

@@ -9,6 +9,7 @@ from hvdnb.client.cell import Cell
 from hvdnb.client.cluster import Cluster
 from hvdnb.client.job import Job
 from hvdnb.config.spec import ClusterSpec
+from hvdnb.config.values import count_of
 from hvdnb.errors import CellError, UsageError
 from hvdnb.jupyter.dashboard.charts import scaling_charts
 
@@ -29,7 +30,7 @@ def scale(
 
     def run_cell(cluster: Cluster) -> Job:
         workers = cluster._spec.workers or 1
-        print(f"With {workers} worker{'s' * (workers > 1)}:", flush=True)
+        print(f"With {count_of(workers, 'worker')}:", flush=True)
         try:
             return adopt(cluster).start()._run_cell(cell)
         except CellError as error:

@@ -13,7 +13,7 @@ END_FILE, _REASON_FILE = "ended.txt", "end-reason.txt"
 # In a host's folder: the text for a worker whose death was not caused by another's.
 FIRST_CAUSE_FILE = "killed.txt"
 # Starts a line on the MPI launcher's output with which a worker tells its agent why it ends.
-_LINE_START = "hvdnb-ends: "
+LINE_START = "hvdnb-ends: "
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Ending:
         return ClusterError(self.text, reason=self.reason, notebook_advice=notebook_advice)
 
     def as_line(self) -> bytes:
-        return f"\n{_LINE_START}{codec.encode(self)}\n".encode()
+        return f"\n{LINE_START}{codec.encode(self)}\n".encode()
 
     @classmethod
     def from_line(cls, line: str) -> "Ending | None":
-        if not line.startswith(_LINE_START):
+        if not line.startswith(LINE_START):
             return None
-        return codec.decode(line.removeprefix(_LINE_START), cls)
+        return codec.decode(line.removeprefix(LINE_START), cls)
 
     def write(self, folder: Path) -> None:
         write_privately(folder / _REASON_FILE, self.reason)

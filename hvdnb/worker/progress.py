@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from hvdnb.config.values import count_of
 from hvdnb.protocol.events import Progress
 from hvdnb.worker.context import worker
 
@@ -52,7 +53,7 @@ class Reporter:
 
     def describe_data(self, rows: int | None, origin: str) -> None:
         """The rows of all ranks in an epoch, if they are known yet, and where they come from."""
-        count = "rows" if rows is None else f"{rows:,} row{'s' * (rows != 1)}"
+        count = "rows" if rows is None else count_of(rows, "row")
         if self._worker.size > 1:
             self._data = f"{count}, {origin}"
         elif rows is not None:

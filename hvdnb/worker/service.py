@@ -16,17 +16,19 @@ from hvdnb import serialization
 from hvdnb.errors import EndReason, UsageError
 from hvdnb.protocol import requests
 from hvdnb.protocol.endings import Ending
-from hvdnb.protocol.events import Finished, Greeting
+from hvdnb.protocol.events import Greeting
 from hvdnb.protocol.rank_files import RankFiles
-from hvdnb.protocol.requests import Done, JobRequest, Request, Timeline, WorkerInfo
+from hvdnb.protocol.requests import Done, JobRequest, Request, WorkerInfo
 from hvdnb.serialization import variables
 from hvdnb.system.logs import log
 from hvdnb.worker import stacks
 from hvdnb.worker.context import Worker
 from hvdnb.worker.inbox import Inbox, spread
+from hvdnb.worker.interrupts import call_user_code
+from hvdnb.worker.job_runner import JobRunner
 from hvdnb.worker.output import OutputPump
 from hvdnb.worker.pushed_code import PushedCode
-from hvdnb.worker.shell import Shell, call_user_code
+from hvdnb.worker.shell import Shell
 from hvdnb.worker.stall_detector import Phase
 from hvdnb.worker.supervisor import JobState
 
@@ -52,7 +54,7 @@ class Service:
         self._files = files
         self._inbox = Inbox()
         self._outbox: list[memoryview] = []
-        self._timeline: Timeline | None = None
+        self._runner = JobRunner(worker, self._log_error)
         self._pushed = PushedCode(shell.namespace)
         # Whether the notebook that sent the current job has this worker's version.
         self._same_keras = True
@@ -87,7 +89,7 @@ class Service:
                 self._idle_since, start = time.monotonic(), request.offset
                 return self._outbox[request.part][start : start + serialization.CHUNK]
             case requests.FetchTimeline():
-                recorded, self._timeline = self._timeline, None
+                recorded, self._runner.timeline = self._runner.timeline, None
                 assert recorded
                 return recorded
             case requests.FlushLog():
@@ -135,40 +137,23 @@ class Service:
             state = supervisor.job = JobState(job, interrupts=self._early_interrupt == job)
         self._idle_since = None
         self._files.mark_busy(True)
-        worker.reset()
-        self._shell.was_interrupted = False
         parts = self._take_input(request.sizes)
         self._shell.follow_notebook(*request.notebook)
         self._same_keras = request.same_keras
         self._pump.open(worker.publish)
-        supervisor.begin(state)
         is_recorded = isinstance(request, requests.RunCell) and request.timeline
-        worker.recording = supervisor.record() if is_recorded else None
-        failed = False
-        try:
+        with self._runner.running(state, is_recorded):
             if worker.rank in request.ranks:
                 await self._run(request, parts)
-        except BaseException as error:
-            failed = True
-            worker.backend.recover(error)
-            log.info("job %s raised %s", job, type(error).__name__)
-            is_stop = isinstance(error, KeyboardInterrupt)
-            self._pump.log(
-                "Interrupted." if is_stop else "".join(traceback.format_exception(error))
-            )
-            self._pump.send()
-            worker.publish(
-                stacks.describe_failure(error, state.released, self._shell.was_interrupted)
-            )
-        code_ended = time.monotonic_ns()
-        worker.finish(failed)
-        self._timeline = worker.recording.finish(code_ended) if worker.recording else None
-        worker.recording = None
         self._pump.close()
-        sizes = [part.nbytes for part in self._outbox]
         self._idle_since = time.monotonic()
         self._files.mark_busy(False)
-        worker.publish(Finished(state.interrupted, sizes, worker.fitted))
+        worker.publish(self._runner.finished([part.nbytes for part in self._outbox]))
+
+    def _log_error(self, error: BaseException) -> None:
+        is_stop = isinstance(error, KeyboardInterrupt)
+        self._pump.log("Interrupted." if is_stop else "".join(traceback.format_exception(error)))
+        self._pump.send()
 
     def _take_input(self, shared_sizes: list[int] | None) -> list[memoryview]:
         """Input for all ranks has crossed from the notebook once, and goes on by MPI."""

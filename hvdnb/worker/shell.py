@@ -6,8 +6,6 @@ import functools
 import os
 import signal
 import sys
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -18,8 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from jupyter_client.jsonutil import json_default
 
 from hvdnb.serialization.import_path import ImportPath
-from hvdnb.worker import stacks
-from hvdnb.worker.agreement import UNINTERRUPTIBLE
+from hvdnb.worker import interrupts, stacks
 from hvdnb.worker.output import OutputPump
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -58,12 +55,9 @@ class _ResultHook(DisplayHook):
                 self.shell.display_pub.publish(data, metadata)
 
 
-def call_user_code(function: Callable[[], Any]) -> Any:
-    """Marks the stack: an interrupt is raised only beneath this call or a cell's own frame."""
-    return function()
-
-
 class Shell:
+    """The namespace of the cells, and IPython set up to send its displays to the notebook."""
+
     def __init__(self, ipython: InteractiveShell, pump: OutputPump) -> None:
         self._ipython = ipython
         self._awaited_cell: asyncio.Future | None = None
@@ -71,8 +65,6 @@ class Shell:
         self._notebook_folder = os.getcwd()
         self._notebook_reloads = False
         self._import_path = ImportPath()
-        # Libraries turn an interrupt into all sorts of errors, so its class is not enough.
-        self.was_interrupted = False
         self.namespace = ipython.user_ns
         self._hook = ipython.displayhook = _ResultHook(shell=ipython, cache_size=0)
         ipython.display_trap.hook = self._hook
@@ -147,13 +139,8 @@ class Shell:
             self._shown_errors.append(error)
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
-        codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)] if frame else []
-        if UNINTERRUPTIBLE in codes:
-            return
-        if any(c is call_user_code.__code__ or c.co_filename in stacks.CELL_NAMES for c in codes):
-            self.was_interrupted = True
-            raise KeyboardInterrupt
-        if cell := self._awaited_cell:
+        interrupts.raise_in_user_code(frame)
+        if (cell := self._awaited_cell) and not interrupts.is_uninterruptible(frame):
             cell.get_loop().call_soon_threadsafe(cell.cancel)
 
 

@@ -46,6 +46,8 @@ class JobState:
     released: bool = False
     interrupts: int = 0
     interrupted: bool = False
+    # Libraries turn an interrupt into all sorts of errors, so its class is not enough.
+    got_keyboard_interrupt: bool = False
     training: bool = False
     loop_steps: int = 0
     last_loop_step: int | None = None

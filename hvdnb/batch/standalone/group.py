@@ -2,23 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from hvdnb.protocol.events import Failed, Finished
-
-
-@dataclass
-class Outcome:
-    """How one rank's share of a step has ended."""
-
-    failure: Failed | None = None
-    is_stalled: bool = False
-    place: str | None = None
-    finished: Finished = field(default_factory=Finished)
+from hvdnb.protocol.events import Event
 
 
 class Group(ABC):
+    """Ranks that another launcher has started."""
+
     rank: int
     size: int
 
@@ -35,8 +26,8 @@ class Group(ABC):
         return [self.share(value, root) for root in range(self.size)]
 
     @abstractmethod
-    def run(self, work: Callable[[], None]) -> Outcome:
-        """All ranks call this together."""
+    def run(self, work: Callable[[], None]) -> list[Event]:
+        """All ranks call this together. Returns how this rank's share has ended."""
 
     @abstractmethod
     def leave(self) -> None:

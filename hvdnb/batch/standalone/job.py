@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import hvdnb
@@ -20,6 +19,7 @@ from hvdnb.batch.standalone.launchers import announced_size
 from hvdnb.batch.standalone.plain_cells import Finish, Packed, PlainCells, display, pack
 from hvdnb.batch.steps import ScriptStep
 from hvdnb.client.diagnosis import diagnose, drift_warnings
+from hvdnb.client.job_report import JobReport
 from hvdnb.config.arguments import start_options
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import parse_indices
@@ -218,17 +218,10 @@ class _Job:
     def _on(self, ranks: list[int], work: Callable[[], None], checks_drift: bool = False) -> None:
         group = self._group
         own = group.run(work if group.rank in ranks else lambda: None)
-        outcomes = dict(enumerate(group.collect(own)))
-        # As much of a notebook's job as a diagnosis reads.
-        job: Any = SimpleNamespace(
-            ranks=ranks,
-            failures={rank: each.failure for rank, each in outcomes.items() if each.failure},
-            stalls={rank: each.place for rank, each in outcomes.items() if each.is_stalled},
-            finished={rank: each.finished for rank, each in outcomes.items()},
-            was_interrupted=any(each.finished.interrupted for each in outcomes.values()),
-            unresponsive="",
-            loss=None,
-        )
+        job = JobReport(ranks)
+        for rank, events in enumerate(group.collect(own)):
+            for event in events:
+                job.add(rank, event)
         error = diagnose(job)
         if isinstance(error, KeyboardInterrupt):
             reason = (

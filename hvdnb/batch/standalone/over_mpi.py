@@ -7,7 +7,6 @@ import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,10 @@ from typing import Any, NoReturn
 
 from hvdnb.agent.inventory import local_interfaces, source_address
 from hvdnb.agent.ticket import LOOPBACK
-from hvdnb.batch.standalone.group import Group, Outcome
+from hvdnb.batch.standalone.group import Group
 from hvdnb.batch.standalone.launchers import announced_size
 from hvdnb.batch.standalone.placing import place_rank, settle
-from hvdnb.client.tasks import Task
+from hvdnb.client.job_report import JobReport
 from hvdnb.client.view import TextView
 from hvdnb.config.batch_mode import BATCH_VARIABLE, SAVE_SECONDS
 from hvdnb.config.spec import ClusterSpec
@@ -28,12 +27,12 @@ from hvdnb.coordinator.plan import TUNED
 from hvdnb.errors import SetupError, UsageError
 from hvdnb.placement.table import describe_placements
 from hvdnb.placement.topology import local_topology
-from hvdnb.protocol.events import Event, Finished, Progress, Stalled, WaitingFor
+from hvdnb.protocol.events import Event, Failed, Progress, Stalled
 from hvdnb.toolchain import find_mpi
 from hvdnb.toolchain.environment import installed_horovod
-from hvdnb.worker import stacks
-from hvdnb.worker.agreement import UNINTERRUPTIBLE
+from hvdnb.worker import interrupts
 from hvdnb.worker.assembly import assemble
+from hvdnb.worker.job_runner import JobRunner
 from hvdnb.worker.supervisor import JobState
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -42,15 +41,9 @@ _CONTACT_SECONDS = 120
 _NETWORK_CHOICE = "OMPI_MCA_btl_tcp_if_include"
 
 
-class _Board:
-    """The part of a job's state that the text view reads."""
-
-    def __init__(self) -> None:
-        self.tasks: dict[int, Task] = {}
-        self.waited_for: list[int] = []
-
-
 class MpiGroup(Group):
+    """Stands in for the notebook and the agent: it hears events, and ends a job that is stuck."""
+
     def __init__(self, spec: ClusterSpec) -> None:
         if spec.framework == "tensorflow" and installed_horovod() is None:
             raise SetupError("Horovod is not installed here. Run `hvdnb setup` once.")
@@ -78,10 +71,11 @@ class MpiGroup(Group):
         deadline.start()
         self._comm = pkl5.Intracomm(self._world.Dup())
         deadline.cancel()
-        self._outcome = Outcome()
+        self._events: list[Event] = []
+        self._report = JobReport([self.rank])
         self._own_folder: tempfile.TemporaryDirectory[str] | None = None
         self._give_up_at = float("inf")
-        self._is_in_step = self._was_interrupted = False
+        self._is_in_step = False
 
     def share(self, value: Any, root: int = 0) -> Any:
         # A blocking call would spin on every core while a plain cell runs.
@@ -106,30 +100,22 @@ class MpiGroup(Group):
             spec, placement, world, address, self._our_cycle_time, self._hear, folder
         )
         self._supervisor = self._worker.supervisor
+        self._runner = JobRunner(self._worker)
         self._watch_signals()
         if self.rank == 0:
             notes = self._worker.backend.notes
             print(describe_placements(placements, spec), *notes, sep="\n", file=sys.stderr)
         return names
 
-    def run(self, work: Callable[[], None]) -> Outcome:
-        outcome = self._outcome = Outcome()
-        self._board, self._view = _Board(), TextView()
-        self._worker.reset()
-        self._supervisor.begin(state := JobState(""))
+    def run(self, work: Callable[[], None]) -> list[Event]:
+        self._events, self._report, self._view = [], JobReport([self.rank]), TextView()
         self._is_in_step = True
-        try:
-            _interruptibly(work)
-        except BaseException as error:
-            self._worker.backend.recover(error)
-            outcome.failure = stacks.describe_failure(error, state.released, self._was_interrupted)
-            self._give_up_in(self._spec.restart_after)
-        self._worker.finish(outcome.failure is not None)
+        with self._runner.running(JobState("")):
+            interrupts.call_user_code(work)
         self._give_up_at = float("inf")
         self._show_progress(final=True)
         self._is_in_step = False
-        outcome.finished = Finished(state.interrupted, fitted=self._worker.fitted)
-        return outcome
+        return [*self._events, self._runner.finished([])]
 
     def leave(self) -> None:
         if hasattr(self, "_supervisor"):
@@ -147,28 +133,21 @@ class MpiGroup(Group):
         return Path(self.collect(self._own_folder and self._own_folder.name)[first])
 
     def _hear(self, event: Event) -> None:
-        match event:
-            case Stalled():
-                # The outermost frame is the script's call of run_cells.
-                place = event.place and event.place.split("\n", 2)[-1]
-                self._outcome.is_stalled, self._outcome.place = True, place
-                self._give_up_in(self._spec.restart_after)
-            case WaitingFor():
-                self._board.waited_for = event.ranks
-            case Progress():
-                # One rank's rows would pass for the speed of all, so steps are shown.
-                report = replace(event, samples_per_second=None)
-                tasks = self._board.tasks
-                task = tasks.get(report.task) or Task(self.rank, report)
-                task.add(self.rank, report)
-                self._board.tasks = {n: t for n, t in tasks.items() if not t.is_done} | {
-                    report.task: task
-                }
+        if isinstance(event, Stalled) and event.place:
+            # The outermost frame is the script's call of run_cells.
+            event = Stalled(event.place.split("\n", 2)[-1])
+        if isinstance(event, Progress):
+            # One rank's rows would pass for the speed of all, so steps are shown.
+            event = replace(event, samples_per_second=None)
+        if isinstance(event, Failed | Stalled):
+            self._events.append(event)
+            self._give_up_in(self._spec.restart_after)
+        self._report.add(self.rank, event)
         self._show_progress(final=False)
 
     def _show_progress(self, final: bool) -> None:
         if self.rank == 0:
-            self._view.show_progress(self._board, final)  # type: ignore[arg-type]
+            self._view.show_progress(self._report, final)
 
     def _give_up_in(self, seconds: float) -> None:
         self._give_up_at = min(self._give_up_at, time.monotonic() + seconds)
@@ -198,21 +177,13 @@ class MpiGroup(Group):
                 job.interrupts = 1
                 job.changed.set()
                 self._give_up_in(SAVE_SECONDS + self._spec.restart_after)
-        failure = self._outcome.failure
+        failure = self._report.failures.get(self.rank)
         cause = f"rank {self.rank} failed:\n{failure.report}\n" if failure else ""
         _exit(f"{cause}Not all ranks could be interrupted, so rank {self.rank} ends the job.", 1)
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
-        codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)] if frame else []
-        is_ordered = self._supervisor.job.released
-        if is_ordered and _interruptibly.__code__ in codes and UNINTERRUPTIBLE not in codes:
-            self._was_interrupted = True
-            raise KeyboardInterrupt
-
-
-def _interruptibly(work: Callable[[], None]) -> None:
-    """Marks the stack."""
-    work()
+        if self._supervisor.job.released:
+            interrupts.raise_in_user_code(frame)
 
 
 def _exit(reason: str, status: int) -> NoReturn:

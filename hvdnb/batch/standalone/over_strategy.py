@@ -15,11 +15,12 @@ import numpy as np
 
 from hvdnb.backends.horovod_tf import tensorflow_setup
 from hvdnb.backends.mpi_only import RankInfo
-from hvdnb.batch.standalone.group import Group, Outcome
+from hvdnb.batch.standalone.group import Group
 from hvdnb.batch.standalone.placing import place_rank, settle
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, UsageError
 from hvdnb.placement.topology import local_topology
+from hvdnb.protocol.events import Event, Finished
 from hvdnb.worker import stacks
 
 # Far from the keys that the strategy counts up to.
@@ -29,6 +30,8 @@ _LINGER_SECONDS = 1.0
 
 
 class StrategyGroup(Group):
+    """Without MPI there is no supervisor, so an error ends the process."""
+
     def __init__(self, spec: ClusterSpec) -> None:
         if spec.strategy != "tf":
             raise UsageError(
@@ -69,14 +72,14 @@ class StrategyGroup(Group):
             words[start : start + _PIECE] = self._sum(words[start : start + _PIECE])
         return pickle.loads(words.view(np.uint8).data)
 
-    def run(self, work: Callable[[], None]) -> Outcome:
+    def run(self, work: Callable[[], None]) -> list[Event]:
         try:
             work()
         except BaseException as error:
             # The others may be in a collective, from which only this process's end frees them.
             report = stacks.describe_failure(error, False, False).report
             raise CellError(f"rank {self.rank} failed:\n{report}") from None
-        return Outcome()
+        return [Finished()]
 
     def leave(self) -> None:
         # A rank's peers may still be fetching its last tensor, and rank 0 coordinates them.

@@ -40,7 +40,4 @@ def settle(
         gpus = [placement.gpu or ""]
     if gpus or spec.gpus is not None:
         os.environ[topology.gpu_mask] = ",".join(gpus)
-    if spec.fusion_threshold is not None:
-        os.environ["HOROVOD_FUSION_THRESHOLD"] = str(spec.fusion_threshold)
-    if spec.legacy_keras:
-        os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    os.environ.update(spec.framework_variables)

@@ -8,7 +8,7 @@ from hvdnb.client.diagnosis import group_ranks
 from hvdnb.client.job import Job
 from hvdnb.client.tasks import Task
 from hvdnb.client.view import describe_position, describe_speed
-from hvdnb.config.values import name_ranks
+from hvdnb.config.values import count_of, name_ranks
 from hvdnb.jupyter.dashboard.charts import charts
 from hvdnb.jupyter.dashboard.rows import worker_rows
 
@@ -71,7 +71,7 @@ def _table(job: Job, task: Task, usage: Mapping[int, Usage]) -> str:
         for name, width in zip(header, widths, strict=True)
     )
     body = "".join(
-        f'<tr style="background:none{f";color:{_MARK_COLOUR}" * row.is_marked}">'
+        f'<tr style="background:none{f";color:{_MARK_COLOUR}" if row.is_marked else ""}">'
         + "".join(f'<td style="{_CELL}" title="{escape(c)}">{escape(c)}</td>' for c in row.cells)
         + "</tr>"
         for row in rows
@@ -114,14 +114,14 @@ def headline(job: Job) -> str:
         return f"Waiting for {name_ranks(job.waited_for)}"
     if slow := next((task.stragglers() for task in reversed(job.tasks.values())), None):
         return f"Running; the others wait for {name_ranks(slow)}"
-    return f"Running on {len(job.ranks)} worker{'s' * (len(job.ranks) > 1)}"
+    return f"Running on {count_of(len(job.ranks), 'worker')}"
 
 
 def summary(job: Job, usage: Mapping[int, Usage]) -> str:
     if not job.tasks:
         return ""
     state = headline(job)
-    parts = [f"<div><b>{escape(state)}</b></div>"] * (state != "Finished")
+    parts = [] if state == "Finished" else [f"<div><b>{escape(state)}</b></div>"]
     parts.append(body(job, usage, is_live=False))
     # What all ranks said alike already stands in the cell's output.
     if len(outputs := group_ranks(job.transcripts())) > 1:

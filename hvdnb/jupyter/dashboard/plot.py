@@ -41,7 +41,9 @@ def plot(
     from_zero: bool = False,
 ) -> str:
     """Inline SVG follows the theme. An image survives the sanitiser of an untrusted notebook."""
-    ys = [y for each in series for _, y in each.points] + [0.0] * from_zero
+    ys = [y for each in series for _, y in each.points]
+    if from_zero:
+        ys.append(0.0)
     x_ticks = [tick for tick in ticks(0, x_end, smallest=1) if tick <= x_end]
     y_ticks = ticks(min(ys), max(ys))
 

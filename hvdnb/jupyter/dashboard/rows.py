@@ -35,7 +35,9 @@ def worker_rows(
     header = ["rank", "host", "GPU" if has_gpus else "cores"]
     header += ["step", "input", "waiting", "CPU", "memory"]
     rows = [_row(group, task, usage, slow, has_gpus) for group in chosen]
-    return [*header, *["GPU use", "GPU memory"] * has_gpus, ""], rows
+    if has_gpus:
+        header += ["GPU use", "GPU memory"]
+    return [*header, ""], rows
 
 
 def _row(
@@ -68,7 +70,9 @@ def _row(
     if has_gpus:
         cells += [_percent(u.gpu for _, u in used), _bytes(u.gpu_memory for _, u in used)]
     marked = [rank for rank in ranks if rank in slow]
-    mark = slow[marked[0]] + f": {name_ranks(marked)}" * (len(group) > 1) if marked else ""
+    mark = slow[marked[0]] if marked else ""
+    if marked and len(group) > 1:
+        mark += f": {name_ranks(marked)}"
     return WorkerRow([*cells, mark], bool(marked))
 
 

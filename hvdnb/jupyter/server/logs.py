@@ -3,11 +3,11 @@
 import re
 
 from hvdnb.client import agents
+from hvdnb.client.redaction import redact
 from hvdnb.client.registry import Record
 from hvdnb.config.values import parse_count
 from hvdnb.coordinator.state import LAUNCH_LOG
 from hvdnb.errors import UsageError
-from hvdnb.jupyter.server.redaction import redact
 from hvdnb.system.files import read_end
 
 LAUNCHER = "launcher"

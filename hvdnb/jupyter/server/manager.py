@@ -9,12 +9,12 @@ from typing import Any
 from hvdnb.agent.usage import Usage
 from hvdnb.client import agents, registry
 from hvdnb.client.owner import Owner
+from hvdnb.client.redaction import redact
 from hvdnb.client.registry import Record
 from hvdnb.coordinator.state import State
 from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.jupyter.server.host_map import map_hosts
 from hvdnb.jupyter.server.model import Action, ClusterView, OwnerView, Phase
-from hvdnb.jupyter.server.redaction import redact
 from hvdnb.jupyter.server.restarting import plan_restart
 
 _ENDED_SECONDS = 1800

@@ -16,11 +16,11 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from hvdnb.client import registry
+from hvdnb.client.redaction import redact
 from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.jupyter.server import logs
 from hvdnb.jupyter.server.manager import Manager, UnknownCluster
 from hvdnb.jupyter.server.model import FORMAT
-from hvdnb.jupyter.server.redaction import redact
 from hvdnb.system.processes import python_command
 
 _FORM_SECONDS = 20

@@ -38,7 +38,9 @@ class Kubectl:
 
     def create(self, manifest: Manifest, rehearsal: bool = False) -> Manifest:
         """On standard input, since other users can read a command line."""
-        words = ["create", "--filename=-", "--output=json", *["--dry-run=server"] * rehearsal]
+        words = ["create", "--filename=-", "--output=json"]
+        if rehearsal:
+            words.append("--dry-run=server")
         return json.loads(self._run(*words, input=json.dumps(manifest)))
 
     def job(self, name: str) -> Manifest | None:

@@ -98,7 +98,8 @@ def _ending(pod: Manifest) -> Standing:
     remedy = "Raise --pod-memory, or use less data or smaller batches."
     if end.get("reason") == "OOMKilled":
         limit = pod["spec"]["containers"][0].get("resources", {}).get("limits", {}).get("memory")
-        cause = "ran out of memory" + f" at its limit of {limit}" * bool(limit) + " (OOMKilled)."
+        at_limit = f" at its limit of {limit}" if limit else ""
+        cause = f"ran out of memory{at_limit} (OOMKilled)."
         return Standing("failed", "OOMKilled", cause, remedy, end.get("exitCode") == 0)
     if end.get("exitCode") == _KILLED:  # The runtime can miss the kernel's notice.
         return Standing(

@@ -1,20 +1,11 @@
 """Fetches one file of a project from the user's package indexes. Runs nothing that it fetches."""
 
-import base64
 import hashlib
-import netrc
-import os
 import re
-import shutil
 import ssl
-import urllib.request
-from collections.abc import Callable
-from contextlib import suppress
-from html.parser import HTMLParser
-from http.client import HTTPException
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
-from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+from typing import Any
 
 from hvdnb.errors import SetupError
 from hvdnb.system.files import appearing_whole
@@ -29,112 +20,66 @@ def sha256_of(path: Path) -> str:
 
 
 def download(
-    project: str,
-    choose: Callable[[list[str]], str | None],
-    destination: Path,
-    *,
-    remedy: str,
-    sha256: str | None = None,
+    requirement: str, destination: Path, *, remedy: str, sha256: str | None = None
 ) -> None:
-    """Saves the file that `choose` picks from the first listing where it picks a sound one."""
-    settings = configured_indexes()
-    failures = []
-    for page in settings.pages(project):
+    """Saves the best match from the first place that has a sound one.
+
+    That is a wheel if `destination` is named like one, and otherwise a source release.
+    """
+    # They take a while to load, and most starts download nothing.
+    from httpx2 import HTTPError
+    from unearth import PackageFinder
+
+    settings, failures = configured_indexes(), []
+    kind: dict[str, Any] = {
+        "only_binary" if destination.suffix == ".whl" else "no_binary": [":all:"]
+    }
+    places = [("find_links", place) for place in settings.find_links]
+    places += [("index_urls", place) for place in settings.indexes()]
+    for role, place in places:
         try:
-            links = _links(page, settings)
-            name = choose(list(links))
-            if name is None:
-                raise ValueError("it lists no suitable file")
-            url, fragment = urldefrag(links[name])
-            listed = fragment.removeprefix("sha256=") if fragment.startswith("sha256=") else None
-            with appearing_whole(destination) as draft:
-                with _open(url, page, settings) as response, draft.open("wb") as file:
-                    shutil.copyfileobj(response, file)
-                expected, actual = sha256 or listed, sha256_of(draft)
-                if expected and actual != expected:
-                    raise ValueError(f"its {name} has sha256 {actual}, not {expected}")
+            with _client(settings, place) as client:
+                finder = PackageFinder(client, **{role: [place]}, **kind)
+                if not (best := finder.find_best_match(requirement).best):
+                    raise ValueError("it lists no suitable file, or refuses the request")
+                _save(client, best.link, destination, sha256)
             return
-        except (OSError, ValueError, HTTPException) as error:
-            failures.append(f"    {page}: {getattr(error, 'reason', error)}")
+        except (OSError, ValueError, HTTPError) as error:
+            failures.append(f"    {place}: {error}")
     tried = "\n".join(failures) or "    pip or uv is configured to use no index."
-    raise SetupError(f"{project} could not be downloaded:\n{_without_credentials(tried)}\n{remedy}")
+    tried = re.sub(r"://[^/\s]*@", "://", tried)  # Passwords.
+    raise SetupError(f"{requirement} could not be downloaded:\n{tried}\n{remedy}")
 
 
-def _without_credentials(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
+def _client(settings: IndexSettings, place: str) -> Any:
+    from unearth.auth import MultiDomainBasicAuth
+    from unearth.fetchers import PyPIClient
 
+    class Client(PyPIClient):
+        def iter_secure_origins(self) -> Iterator[tuple[str, str, str]]:
+            """Like uv, and unlike pip, this takes an index on plain HTTP."""
+            yield "*", "*", "*"
 
-class _Anchors(HTMLParser):
-    def __init__(self) -> None:
-        super().__init__()
-        self.targets: list[str] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        attributes = dict(attrs)
-        if tag == "a" and (target := attributes.get("href")) and "data-yanked" not in attributes:
-            self.targets.append(target)
-
-
-def _links(page: str, settings: IndexSettings) -> dict[str, str]:
-    """File name to URL, for a folder, a single file or a page of links."""
-    if not page.startswith(("http://", "https://")):
-        local = unquote(urlsplit(page).path) if page.startswith("file:") else page
-        path = Path(local).expanduser().absolute()
-        if (path / "index.html").is_file():
-            path /= "index.html"
-        if path.suffix != ".html":
-            files = [path] if path.is_file() else path.iterdir()
-            return {file.name: file.as_uri() for file in files}
-        page = path.as_uri()
-    anchors = _Anchors()
-    with _open(page, page, settings) as response:
-        anchors.feed(response.read().decode(errors="replace"))
-        base = getattr(response, "url", page)  # after redirects
-    urls = [urljoin(base, target) for target in anchors.targets]
-    return {unquote(urlsplit(url).path.rpartition("/")[2]): url for url in urls}
-
-
-def _credentials(url: str, page: str) -> str | None:
-    target = urlsplit(url)
-    for source in (target, urlsplit(page)):
-        # The index's password is for the index, not for other hosts that it links to.
-        same_server = (source.scheme, source.hostname, source.port) == (
-            target.scheme,
-            target.hostname,
-            target.port,
-        )
-        if same_server and source.username is not None:
-            return f"{unquote(source.username)}:{unquote(source.password or '')}"
-    with suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(target.hostname or ""):
-            return f"{entry[0]}:{entry[2]}"
-    return None
-
-
-def _tls(url: str, settings: IndexSettings) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+    tls = ssl.create_default_context()
     if settings.certificate:
-        context.load_verify_locations(settings.certificate)
+        tls.load_verify_locations(settings.certificate)
     if settings.client_certificate:
-        context.load_cert_chain(settings.client_certificate)
-    parts = urlsplit(url)
-    if {parts.hostname, parts.netloc} & set(settings.trusted_hosts):
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    return context
-
-
-def _open(url: str, page: str, settings: IndexSettings) -> IO[bytes]:
-    bare = _without_credentials(url)
-    request = urllib.request.Request(bare, headers={"Accept": "text/html, */*;q=0.1"})
-    if bare.startswith("file:"):
-        return urllib.request.urlopen(request)
-    if credentials := _credentials(url, page):
-        token = base64.b64encode(credentials.encode()).decode()
-        request.add_unredirected_header("Authorization", f"Basic {token}")
-    proxies = dict.fromkeys(("http", "https"), settings.proxy) if settings.proxy else None
-    opener = urllib.request.build_opener(
-        urllib.request.ProxyHandler(proxies),
-        urllib.request.HTTPSHandler(context=_tls(bare, settings)),
+        tls.load_cert_chain(settings.client_certificate)
+    return Client(
+        trusted_hosts=settings.trusted_hosts,
+        verify=tls,
+        proxy=settings.proxy,
+        auth=MultiDomainBasicAuth(prompting=False, index_urls=[place]),
+        timeout=_TIMEOUT,
+        follow_redirects=True,
     )
-    return opener.open(request, timeout=_TIMEOUT)
+
+
+def _save(client: Any, link: Any, destination: Path, sha256: str | None) -> None:
+    expected = sha256 or (link.hash_option or {}).get("sha256", [None])[0]
+    with appearing_whole(destination) as draft:
+        with client.get_stream(link.normalized) as response, draft.open("wb") as file:
+            response.raise_for_status()
+            file.writelines(response.iter_bytes())
+        if expected and (actual := sha256_of(draft)) != expected:
+            raise ValueError(f"its {link.filename} has sha256 {actual}, not {expected}")

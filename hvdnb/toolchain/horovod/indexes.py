@@ -1,7 +1,7 @@
 """Reads where pip and uv are configured to look for packages.
 
-hvdnb asks those places itself: uv has no download command, its environments have no pip, and
-`pip download` runs a source release's setup.py.
+unearth then asks those places. Neither tool can: uv has no download command, its environments
+have no pip, and `pip download` runs a source release's setup.py.
 """
 
 import configparser
@@ -21,6 +21,8 @@ PUBLIC_INDEX = "https://pypi.org/simple"
 
 @dataclass
 class IndexSettings:
+    """Where to look for a package, and how to connect."""
+
     index: str | None = None
     extra_indexes: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
@@ -30,11 +32,9 @@ class IndexSettings:
     client_certificate: str | None = None
     proxy: str | None = None
 
-    def pages(self, project: str) -> list[str]:
-        """The folders and pages that may list the project's files, in the order to try them."""
-        indexes = [] if self.no_index else [*self.extra_indexes, self.index or PUBLIC_INDEX]
-        pages = [*self.find_links, *(f"{index.rstrip('/')}/{project}/" for index in indexes)]
-        return list(dict.fromkeys(pages))
+    def indexes(self) -> list[str]:
+        """In the order to try them."""
+        return [] if self.no_index else [*self.extra_indexes, self.index or PUBLIC_INDEX]
 
 
 def configured_indexes() -> IndexSettings:

@@ -5,18 +5,16 @@ uninstall the result.
 """
 
 import os
-import shlex
 import shutil
 import sys
 import sysconfig
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hvdnb.errors import SetupError
 from hvdnb.system.files import appearing_whole
-from hvdnb.toolchain.horovod.wheel import DIST_INFO, record_line
+from hvdnb.toolchain.horovod.wheel import DIST_INFO
 from hvdnb.toolchain.store import Report, locked
 
 READ_ONLY_REMEDY = (
@@ -35,16 +33,15 @@ def require_writable(folder: Path) -> None:
 @contextmanager
 def installed_on_trial(wheel: Path, folder: Path, report: Report) -> Iterator[None]:
     """Puts the wheel in `folder`. If the block fails, the previous Horovod comes back."""
-    staging = folder / ".hvdnb-staging"
-    new, old = staging / "new", staging / "old"
+    folder = folder.absolute()
+    staging, scripts = folder / ".hvdnb-staging", _scripts_folder(folder)
+    root, old = staging / "new", staging / "old"
+    new, new_scripts = (root / path.relative_to("/") for path in (folder, scripts))
     # This lock is in the environment, since those who share one do not share a cache.
     with locked(folder / ".hvdnb.lock", report):
         shutil.rmtree(staging, ignore_errors=True)
         old.mkdir(parents=True)
-        with zipfile.ZipFile(wheel) as archive:
-            archive.extractall(new)
-        script = _script_path(folder)
-        _record_additions(new / DIST_INFO, os.path.relpath(script, folder) if script else None)
+        _unpack(wheel, folder, scripts, root)
         # The package leaves first and arrives last: while it is there, so is its metadata.
         previous = [*folder.glob("horovod"), *folder.glob("horovod-*-info")]
         moves = [(path, old / path.name) for path in previous]
@@ -55,10 +52,9 @@ def installed_on_trial(wheel: Path, folder: Path, report: Report) -> Iterator[No
                 started.append((origin, target))
                 _move(origin, target)
             yield
-            if script:
-                with appearing_whole(script) as draft:
-                    draft.write_bytes(_script())
-                    draft.chmod(0o755)
+            for script in new_scripts.glob("*"):
+                with appearing_whole(scripts / script.name) as draft:
+                    shutil.copy(script, draft)
         except BaseException:
             for origin, target in reversed(started):
                 if not os.path.lexists(origin):
@@ -73,22 +69,22 @@ def _move(origin: Path, target: Path) -> None:
     shutil.move(origin, target)
 
 
-def _script_path(folder: Path) -> Path | None:
+def _scripts_folder(folder: Path) -> Path:
+    """The environment's own, or else one that comes and goes with the package."""
     scripts = Path(sysconfig.get_path("scripts"))
     is_environments = folder == Path(sysconfig.get_path("platlib"))
-    return scripts / "horovodrun" if is_environments and os.access(scripts, os.W_OK) else None
+    return (
+        scripts if is_environments and os.access(scripts, os.W_OK) else folder / DIST_INFO / "bin"
+    )
 
 
-def _script() -> bytes:
-    program = "import sys; sys.argv[0] = 'horovodrun'; import horovod.runner.launch as launch; "
-    program += "sys.exit(launch.run_commandline())"
-    return f'#!/bin/sh\nexec {shlex.join([sys.executable, "-P", "-c", program])} "$@"\n'.encode()
+def _unpack(wheel: Path, folder: Path, scripts: Path, root: Path) -> None:
+    """As an installation in `folder`, but beneath `root`."""
+    import installer
+    from installer.destinations import SchemeDictionaryDestination
+    from installer.sources import WheelFile
 
-
-def _record_additions(dist_info: Path, script: str | None) -> None:
-    installer = b"hvdnb\n"
-    (dist_info / "INSTALLER").write_bytes(installer)
-    with (dist_info / "RECORD").open("a", encoding="utf-8") as record:
-        record.write(record_line(f"{DIST_INFO}/INSTALLER", installer))
-        if script:
-            record.write(record_line(script, _script()))
+    scheme = {"platlib": str(folder), "scripts": str(scripts)}
+    destination = SchemeDictionaryDestination(scheme, sys.executable, "posix", destdir=str(root))
+    with WheelFile.open(wheel) as source:
+        installer.install(source, destination, {"INSTALLER": b"hvdnb\n"})

@@ -30,7 +30,7 @@ def prove(horovod: Horovod, mpi: Mpi, log: Log, *, nccl: bool) -> str | None:
         environment["PYTHONPATH"] = ":".join(map(os.path.abspath, search_path.split(":")))
     stamp = _stamp(horovod, mpi)
     stamp.unlink(missing_ok=True)
-    outcome = log.run(command + ["--nccl"] * nccl, environment, timeout=_TIMEOUT)
+    outcome = log.run([*command, "--nccl"] if nccl else command, environment, timeout=_TIMEOUT)
     if not outcome.succeeded:
         return outcome.complaint()
     write_record(stamp, {"horovod": str(horovod.folder), "mpiexec": mpi.mpiexec, "nccl": nccl})

@@ -43,8 +43,7 @@ def obtain_source(remembered: str | None, report: Report) -> Path:
         return adopt_source(Path(local).expanduser())
     report("Downloading Horovod's source", None)
     download(
-        "horovod",
-        lambda names: FILE_NAME if FILE_NAME in names else None,
+        f"horovod=={VERSION}",
         cached,
         sha256=SOURCE_SHA256,
         remedy="Check the network and pip's or uv's index settings. On an offline cluster, "

@@ -10,8 +10,6 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from packaging.tags import sys_tags
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from hvdnb.errors import SetupError
@@ -81,25 +79,13 @@ def _fits(cmake: str) -> bool:
     return match is not None and _OLDEST_CMAKE <= Version(match[1]) < _TOO_NEW_CMAKE
 
 
-def newest_cmake_wheel(names: list[str]) -> str | None:
-    supported = set(sys_tags())
-    wheels = {}
-    for name in names:
-        with suppress(InvalidWheelFilename):
-            project, version, _, tags = parse_wheel_filename(name)
-            in_range = _OLDEST_CMAKE <= version < _TOO_NEW_CMAKE and not version.is_prerelease
-            if project == "cmake" and in_range and tags & supported:
-                wheels[version] = name
-    return wheels[max(wheels)] if wheels else None
-
-
 def _fetch_cmake(folder: Path) -> None:
     wheel = folder.with_suffix(".whl")
     remedy = (
         f"Check the network, or put a CMake from {_OLDEST_CMAKE} to 3.31 on PATH "
         "(`module load cmake`, `pip install 'cmake<4'`)."
     )
-    download("cmake", newest_cmake_wheel, wheel, remedy=remedy)
+    download(f"cmake>={_OLDEST_CMAKE},<{_TOO_NEW_CMAKE}", wheel, remedy=remedy)
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
     for program in folder.glob("cmake/data/bin/*"):

@@ -1,7 +1,5 @@
 """Packs a compiled Horovod as a wheel, which spares the build setuptools, pip and setup.py."""
 
-import base64
-import hashlib
 import sys
 import sysconfig
 import zipfile
@@ -26,19 +24,10 @@ DIST_INFO = f"horovod-{_LOCAL_VERSION}.dist-info"
 WHEEL_NAME = f"horovod-{_LOCAL_VERSION}-{_TAG}.whl"
 
 
-def record_line(name: str, content: bytes) -> str:
-    checksum = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-    return f"{name},sha256={checksum},{len(content)}\n"
-
-
 def pack_wheel(source: Path, compiled: Path, wheel: Path) -> None:
     """Takes the Python files of the tree `source`, and all of the tree `compiled`."""
-    files = {
-        path.relative_to(root).as_posix(): path.read_bytes()
-        for root, pattern in ((source, "horovod/**/*.py"), (compiled, "horovod/**/*"))
-        for path in sorted(root.glob(pattern))
-        if path.is_file()
-    }
+    from wheel.wheelfile import WheelFile
+
     metadata = {
         "METADATA": f"Metadata-Version: 2.1\nName: horovod\nVersion: {_LOCAL_VERSION}\n"
         "Summary: Horovod for TensorFlow, modified and built by hvdnb\nLicense: Apache-2.0\n"
@@ -48,12 +37,12 @@ def pack_wheel(source: Path, compiled: Path, wheel: Path) -> None:
         "horovodrun = horovod.runner.launch:run_commandline\n",
         "LICENSE": (source / "LICENSE").read_text("utf-8"),
     }
-    files |= {f"{DIST_INFO}/{name}": text.encode() for name, text in metadata.items()}
-    record = "".join(record_line(name, content) for name, content in files.items())
-    files[f"{DIST_INFO}/RECORD"] = f"{record}{DIST_INFO}/RECORD,,\n".encode()
-    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
+    with WheelFile(wheel, "w") as archive:
+        for root, pattern in ((source, "horovod/**/*.py"), (compiled, "horovod/**/*")):
+            for path in sorted(filter(Path.is_file, root.glob(pattern))):
+                archive.writestr(path.relative_to(root).as_posix(), path.read_bytes())
+        for name, text in metadata.items():
+            archive.writestr(f"{DIST_INFO}/{name}", text)
 
 
 def is_intact(wheel: Path) -> bool:

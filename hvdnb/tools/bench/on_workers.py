@@ -57,11 +57,12 @@ class Bench:
             ) from None
         if workload.weights:
             self._load(workload.weights)
+        top_1 = keras.metrics.SparseCategoricalAccuracy("top_1")
         top_5 = keras.metrics.SparseTopKCategoricalAccuracy(5, name="top_5")
         self._model.compile(
             keras.optimizers.SGD(0.01, momentum=0.9),
             models.loss(),
-            metrics=[keras.metrics.SparseCategoricalAccuracy("top_1"), top_5] * bool(workload.data),
+            metrics=[top_1, top_5] if workload.data else [],
         )
 
     def training(self) -> Speed:

@@ -51,10 +51,8 @@ class Results:
         if (found := self.accuracy) is None:
             return ""
         is_trained = self.workload.epochs or self.workload.weights
-        return (
-            f"top-1 {found.top_1:.4f}, top-5 {found.top_5:.4f} on the {found.split} data"
-            + " (hardly trained: add --epochs N or --weights FILE)" * (not is_trained)
-        )
+        text = f"top-1 {found.top_1:.4f}, top-5 {found.top_5:.4f} on the {found.split} data"
+        return text if is_trained else f"{text} (hardly trained: add --epochs N or --weights FILE)"
 
     def _transfers(self) -> str:
         rows = [
@@ -89,7 +87,9 @@ def measure(cluster: Cluster, workload: Workload, parts: Sequence[str]) -> Resul
     cluster.run(_PRELUDE)
     if model_parts := [part for part in ("training", "inference") if part in parts]:
         cluster.run("bench = on_workers.Bench(workload)")
-    for part in model_parts + ["accuracy"] * bool(model_parts and workload.data):
+        if workload.data:
+            model_parts.append("accuracy")
+    for part in model_parts:
         say(f"measuring {part}")
         setattr(results, part, cluster.run(f"bench.{part}()")[0])
     if "allreduce" in parts:

@@ -39,7 +39,8 @@ def search(
     chosen: Options = {}
     best = measure(chosen)
     trials = [TuningTrial(chosen, best)]
-    for candidates in (_layouts, _threads, *[_fusion_thresholds] * trains):
+    searches = [_layouts, _threads, _fusion_thresholds] if trains else [_layouts, _threads]
+    for candidates in searches:
         settled = chosen
         for change in candidates(spec, best):
             options = settled | change

@@ -1,10 +1,17 @@
 """The flags that `hvdnb doctor` and `%hvd doctor` share."""
 
 import argparse
+from pathlib import Path
 
 
 def add_doctor_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--report",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FILE",
+        help="also write versions, findings and logs to a file, for a bug report",
+    )
     parser.add_argument(
         "--data",
         action="append",

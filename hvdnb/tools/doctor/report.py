@@ -5,6 +5,7 @@ import textwrap
 from collections import Counter
 from dataclasses import asdict, dataclass
 
+from hvdnb.config.values import count_of
 from hvdnb.tools.doctor.finding import Finding, Status, name_hosts
 
 FORMAT = 1
@@ -32,8 +33,8 @@ class DoctorReport:
         counts = Counter(finding.status for finding in self.findings)
         problems, warnings = counts["problem"], counts["warning"]
         lines.append(
-            f"{problems} problem{'s' * (problems != 1)} and "
-            f"{warnings} warning{'s' * (warnings != 1)} on {name_hosts(self.hosts)}."
+            f"{count_of(problems, 'problem')} and {count_of(warnings, 'warning')} "
+            f"on {name_hosts(self.hosts)}."
         )
         return "\n".join(lines)
 

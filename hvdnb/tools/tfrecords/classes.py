@@ -17,14 +17,14 @@ _WHOLE_NUMBER = re.compile("-?[0-9]+")
 def number_classes(
     splits: Sequence[DataSplit],
     destination: Path,
-    class_file: Path | None,
+    class_file: tables.TextFile | None,
     note: Callable[[str], None],
 ) -> list[str]:
     """The classes in label order."""
     names = set().union(*(split.classes for split in splits))
     _note_likely_typos(names, note)
     if class_file:
-        return _from_file(class_file, splits)
+        return _from_file(class_file, splits, note)
     _check_related([(split.folder, split.classes) for split in splits])
     if not splits[0].name:
         names |= _in_other_splits(splits[0])
@@ -61,8 +61,11 @@ def _note_likely_typos(names: set[str], note: Callable[[str], None]) -> None:
         note(f"Most classes are numbers but {words[0]!r} is not, so all are ordered as text.")
 
 
-def _from_file(path: Path, splits: Sequence[DataSplit]) -> list[str]:
-    classes = [tables.single_value(line) for line in tables.read_lines(path)]
+def _from_file(
+    file: tables.TextFile, splits: Sequence[DataSplit], note: Callable[[str], None]
+) -> list[str]:
+    path = file.path
+    classes = [tables.single_value(line) for line in tables.read_lines(file, note)]
     for name, count in Counter(classes).items():
         if count > 1:
             raise UsageError(f"{path} lists {name!r} {count} times. List each class once.")

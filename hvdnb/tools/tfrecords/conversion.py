@@ -12,6 +12,7 @@ from hvdnb.tools.tfrecords.classes import number_classes
 from hvdnb.tools.tfrecords.destination import check_unused, staged
 from hvdnb.tools.tfrecords.shards import Shard, ShardResult, deal
 from hvdnb.tools.tfrecords.splits import DataSplit, Skipped, find_splits
+from hvdnb.tools.tfrecords.tables import TextFile
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,17 @@ def plan_conversion(
     note: Callable[[str], None],
     label_file: Path | None = None,
     class_file: Path | None = None,
+    encoding: str | None = None,
 ) -> ConversionPlan:
     """Finds every mistake that shows without opening the images, and writes nothing."""
     # Links stay as they are, since the name that the user gave a split counts.
     source, destination = (Path(os.path.abspath(path)) for path in (source, destination))
     with _naming_the_path(UsageError):
         check_unused(destination)
-        splits = find_splits(source, label_file, note)
+        splits = find_splits(source, label_file, note, encoding)
+        classes = TextFile(class_file, encoding) if class_file else None
         return ConversionPlan(
-            destination, splits, number_classes(splits, destination, class_file, note)
+            destination, splits, number_classes(splits, destination, classes, note)
         )
 
 

@@ -79,8 +79,10 @@ def _likeness(name: str, path: str) -> tuple[int, bool, bool]:
     return len(common), base == file, base == file.rpartition(".")[0]
 
 
-def read_labels(path: Path, listings: Sequence[Listing], note: Callable[[str], None]) -> Labels:
-    lines = tables.read_lines(path)
+def read_labels(
+    file: tables.TextFile, listings: Sequence[Listing], note: Callable[[str], None]
+) -> Labels:
+    path, lines = file.path, tables.read_lines(file, note)
     index = _ImageIndex(listings)
     rows, name_column, most = [], 0, 0
     for reading in tables.readings(lines):

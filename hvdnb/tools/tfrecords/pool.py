@@ -1,64 +1,28 @@
-"""Running the writing processes, none of which outlives the conversion.
-
-The standard pools do not do: one hangs when a process is killed, the other cannot kill its own.
-"""
+"""Running the writing processes, none of which outlives the conversion."""
 
 import os
-import subprocess
-import sys
 import tempfile
-from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from multiprocessing import Pipe
-from multiprocessing.connection import wait
+from concurrent.futures import as_completed
+from pathlib import Path
+
+from loky import BrokenProcessPool, ProcessPoolExecutor
 
 from hvdnb.errors import HvdnbError
+from hvdnb.system.processes import die_with_parent
 from hvdnb.tools.tfrecords.shards import Shard, ShardResult
 
 # Each process loads TensorFlow, and a login node has far more cores than memory to spare.
 _MOST_DEFAULT_JOBS = 16
-_ONE_CORE_NO_GPU = {
+_ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TF_NUM_INTEROP_THREADS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",
+    # A file such as random.py in the working folder must not replace a library.
+    "PYTHONSAFEPATH": "1",
 }
-
-
-class _Writer:
-    def __init__(self, cleanup: ExitStack) -> None:
-        self.connection, theirs = Pipe()
-        cleanup.enter_context(self.connection)
-        self._log = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "hvdnb.tools.tfrecords.writer", str(theirs.fileno())],
-                env=os.environ | _ONE_CORE_NO_GPU | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
-            cleanup.callback(self.stop)
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-
-    def failure(self) -> HvdnbError:
-        status = self._process.wait()
-        if status < 0:
-            return HvdnbError(
-                f"A writing process was ended by signal {-status}. "
-                "If memory ran out, convert again with fewer --jobs."
-            )
-        self._log.seek(0)
-        ending = "\n".join(self._log.read().decode(errors="replace").splitlines()[-5:])
-        return HvdnbError(
-            f"A writing process failed. Check that TensorFlow and Pillow load here.\n{ending}"
-        )
 
 
 def default_jobs() -> int:
@@ -66,28 +30,34 @@ def default_jobs() -> int:
 
 
 def write_shards(shards: Sequence[Shard], jobs: int, record: Callable[[ShardResult], None]) -> None:
-    waiting = deque(shards)
-    with ExitStack() as cleanup:
-        writers = [_Writer(cleanup) for _ in range(min(jobs, len(shards)))]
-        busy = {writer.connection: writer for writer in writers}
-        while busy:
-            ready = wait(list(busy))
-            for writer in [each for each in busy.values() if each.connection in ready]:
-                if not _attend(writer, waiting, record):
-                    del busy[writer.connection]
+    # Of the standard pools, one hangs when a process is killed, and the other cannot kill its own.
+    with tempfile.NamedTemporaryFile() as log:
+        pool = ProcessPoolExecutor(
+            min(jobs, len(shards)), initializer=_prepare, initargs=(log.name,), env=_ENVIRONMENT
+        )
+        try:
+            for future in as_completed([pool.submit(_write, shard) for shard in shards]):
+                for result in future.result():
+                    record(result)
+        except BrokenProcessPool:
+            words = Path(log.name).read_text(errors="replace").splitlines()[-3:]
+            remedy = "If memory ran out, convert again with fewer --jobs."
+            raise HvdnbError("\n".join([f"A writing process has died. {remedy}", *words])) from None
+        finally:
+            pool.shutdown(kill_workers=True)
 
 
-def _attend(writer: _Writer, waiting: deque[Shard], record: Callable[[ShardResult], None]) -> bool:
-    """Handles one message, and tells whether the writer still has work."""
+def _prepare(log: str) -> None:
+    """TensorFlow's greetings go to the log."""
+    die_with_parent()
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+
+def _write(shard: Shard) -> list[ShardResult]:
     try:
-        message = writer.connection.recv()
-        if message is None and waiting:
-            writer.connection.send(waiting.popleft())
-            return True
-    except (EOFError, ConnectionError):
-        raise writer.failure() from None
-    if isinstance(message, HvdnbError):
-        raise message
-    if message is not None:
-        record(message)
-    return message is not None
+        from hvdnb.tools.tfrecords import writer
+    except ImportError as error:
+        raise HvdnbError(f"{error}. Check that TensorFlow and Pillow load here.") from None
+    return writer.write_shard(shard)

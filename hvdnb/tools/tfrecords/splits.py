@@ -10,6 +10,7 @@ from hvdnb.errors import UsageError
 from hvdnb.tools.tfrecords import folders, manifest
 from hvdnb.tools.tfrecords.folders import Listing
 from hvdnb.tools.tfrecords.labels import Labels, read_labels
+from hvdnb.tools.tfrecords.tables import TextFile
 
 
 class Skipped(NamedTuple):
@@ -32,7 +33,7 @@ class DataSplit:
 
 
 def find_splits(
-    source: Path, label_file: Path | None, note: Callable[[str], None]
+    source: Path, label_file: Path | None, note: Callable[[str], None], encoding: str | None = None
 ) -> list[DataSplit]:
     listings = _list_source(source, label_file, note)
     has_splits = listings[0].folder != source
@@ -44,7 +45,9 @@ def find_splits(
             f"Every split of {source} has class folders, so {label_file} would not be used. "
             "Leave out --labels, or convert the one folder that it describes."
         )
-    labels = read_labels(label_file, flat, note) if label_file else Labels({}, set())
+    labels = (
+        read_labels(TextFile(label_file, encoding), flat, note) if label_file else Labels({}, set())
+    )
     splits = []
     for listing in listings:
         name = listing.folder.name if has_splits else ""

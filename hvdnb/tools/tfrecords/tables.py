@@ -1,11 +1,12 @@
 """Text files as editors and spreadsheets save them, cut into lines and cells."""
 
-import codecs
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from bs4 import UnicodeDammit
 
 from hvdnb.errors import UsageError
 from hvdnb.tools.tfrecords.folders import IMAGE_SUFFIX, composed
@@ -13,6 +14,13 @@ from hvdnb.tools.tfrecords.folders import IMAGE_SUFFIX, composed
 DELIMITERS = ",;\t|"
 _NAME_FIRST = re.compile(rf'"?(.*?{IMAGE_SUFFIX})"?[\s:]+"?(.*?)"?')
 _NAME_LAST = re.compile(rf'"?(.*?)"?\s+"?(\S+{IMAGE_SUFFIX})"?')
+
+
+class TextFile(NamedTuple):
+    """A file of labels or classes, with the value of --encoding."""
+
+    path: Path
+    encoding: str | None = None
 
 
 class Line(NamedTuple):
@@ -28,27 +36,38 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def read_lines(path: Path) -> list[Line]:
+def read_lines(file: TextFile, note: Callable[[str], None]) -> list[Line]:
     """The lines that hold something."""
+    path = file.path
     try:
-        text = _decode(path.read_bytes())
+        text = _decode(file, note)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    except UnicodeError as error:
+        raise UsageError(
+            f"{path} is not {file.encoding} text: {error}. Check --encoding."
+        ) from None
     if "\0" in text:
-        raise UsageError(f"{path} is not a text file. Save it as CSV or plain text.")
+        raise UsageError(
+            f"{path} is not a text file. Save it as CSV or plain text, or give its --encoding."
+        )
     # DOS tools end a file with Ctrl-Z, and joined files have byte-order marks inside.
     text = re.sub("[\x1a\ufeff\u200b]", "", composed(text)).replace("\xa0", " ")
     lines = [Line(*pair) for pair in enumerate(re.split(r"\r\n|\r|\n", text), start=1)]
     return [line for line in lines if line.text.strip(f'{DELIMITERS}" ')]
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+def _decode(file: TextFile, note: Callable[[str], None]) -> str:
+    data = file.path.read_bytes()
+    if file.encoding:
+        return data.decode(file.encoding)
+    found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
+    if data and not (found.original_encoding or "").startswith("utf"):
+        note(
+            f"{file.path} is not UTF-8, and was read as {found.original_encoding}. If names come "
+            "out wrong, give its encoding, such as --encoding shift_jis."
+        )
+    return found.unicode_markup or ""
 
 
 def single_value(line: Line) -> str:

@@ -1,21 +1,27 @@
-"""The process that writes shards. `python -m` runs it with the descriptor of its connection."""
+"""Writes a shard. This loads TensorFlow, so only the writing processes import it."""
 
 import os
-import sys
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import tensorflow as tf
 
 from hvdnb.errors import HvdnbError
-from hvdnb.system.processes import die_with_parent
 from hvdnb.tools.tfrecords.images import Jpeg, UnreadableImage, load_jpeg
 from hvdnb.tools.tfrecords.manifest import IMAGE_KEY, LABEL_KEY
 from hvdnb.tools.tfrecords.shards import LabelledImage, Shard, ShardResult
 
 
-def write_shard(shard: Shard) -> Iterator[ShardResult]:
+def write_shard(shard: Shard) -> list[ShardResult]:
+    try:
+        return list(_write(shard))
+    except (tf.errors.OpError, OSError) as error:
+        reason = error.message if isinstance(error, tf.errors.OpError) else error
+        remedy = "Check the free space and quota of the destination."
+        raise HvdnbError(f"A shard could not be written: {reason}. {remedy}") from None
+
+
+def _write(shard: Shard) -> Iterator[ShardResult]:
     with tf.io.TFRecordWriter(os.fsencode(shard.path)) as records:
         for image in shard.images:
             try:
@@ -52,24 +58,3 @@ def _serialize(image: LabelledImage, jpeg: Jpeg) -> bytes:
         example.features.feature[key].bytes_list.value.append(text)
     # Otherwise the order of the keys differs from process to process.
     return example.SerializeToString(deterministic=True)
-
-
-def serve(parent: Connection) -> None:
-    """Sends None to ask for a shard, then a result per image, or the error that stopped it."""
-    while True:
-        parent.send(None)
-        shard = parent.recv()
-        try:
-            for outcome in write_shard(shard):
-                parent.send(outcome)
-        except (tf.errors.OpError, OSError) as error:
-            reason = error.message if isinstance(error, tf.errors.OpError) else error
-            remedy = "Check the free space and quota of the destination."
-            parent.send(HvdnbError(f"A shard could not be written: {reason}. {remedy}"))
-            return
-
-
-if __name__ == "__main__":
-    # Had the parent died already, the first message would fail.
-    die_with_parent()
-    serve(Connection(int(sys.argv[1])))

@@ -144,7 +144,7 @@ def _differences(old: Any, new: Any, keys: tuple[str, ...]) -> Iterator[Differen
                 yield from _differences(old[key], new[key], (*keys, key))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for one, other in zip(old, new, strict=True):
-            for found in _differences(one, other, keys):
+            if found := next(_differences(one, other, keys), None):
                 yield Difference(keys, old, new) if found.keys == keys else found
                 return
     elif old != new:

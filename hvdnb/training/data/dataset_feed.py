@@ -106,11 +106,12 @@ class DatasetFeed(Feed):
         is_costly = any(stages.decodes(node) or stages.reads_files(node) for node in nodes)
         if is_costly and not memory.was_noted:
             memory.was_noted = True
-            who = "every rank reads all of" if self.sharing == Sharing.IN_TURN else "rank 0 reads"
+            reading = "rank 0 reads this pipeline for all ranks"
+            if self.sharing == Sharing.IN_TURN:
+                reading = "every rank reads all of this pipeline"
             note(
-                f"{who} this pipeline{' for all ranks' * (self.sharing != Sharing.IN_TURN)}, so "
-                "more workers do not make its input faster. If the input is slow, give each rank "
-                "its own part before the decoding: hvdnb.shard(file_names)."
+                f"{reading}, so more workers do not make its input faster. If the input is slow, "
+                "give each rank its own part before the decoding: hvdnb.shard(file_names)."
             )
 
     def _may_read_ahead(self) -> bool:

@@ -83,9 +83,9 @@ def check_additive(model: Any, batch: Any) -> None:
         if np.array_equal(once, twice) and not np.array_equal(empty, once)
     ]
     for names in exchange.gather(idle):
-        for name in names:
+        if names:
             raise UsageError(
-                f"The metric {name!r} keeps a maximum or a last value, and only sums can be "
+                f"The metric {names[0]!r} keeps a maximum or a last value, and only sums can be "
                 "combined across ranks. Compute it from hvdnb.predict instead."
             )
 

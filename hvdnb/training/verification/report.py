@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from html import escape
 
-from hvdnb.config.values import format_table
+from hvdnb.config.values import count_of, format_table
 
 
 class Part(StrEnum):
@@ -83,7 +83,7 @@ class Report:
         return f"<p><b>{escape(self._headline())}</b></p><table>{table}</table>{remarks}"
 
     def _headline(self) -> str:
-        subject = f"{self.model!r} on {self.workers} worker{'s' * (self.workers > 1)}"
+        subject = f"{self.model!r} on {count_of(self.workers, 'worker')}"
         if self.ok:
             return f"{subject} gives the results of a single process."
         if any(result.differences for result in self.results):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hvdnb.config.values import count_of
 from hvdnb.system.error_hints import explain
 from hvdnb.system.versions import version_numbers
 from hvdnb.tools.doctor.facts import HostFacts
@@ -23,7 +24,9 @@ def judge_gpus(host: HostFacts) -> Iterator[Finding]:
     elif seen is None:
         return
     elif seen >= host.gpus:
-        yield Finding("gpus", "ok", f"TensorFlow sees {seen or 'no'} GPU{'s' * (seen != 1)}.")
+        yield Finding(
+            "gpus", "ok", f"TensorFlow sees {count_of(seen, 'GPU') if seen else 'no GPUs'}."
+        )
     elif seen:
         yield Finding(
             "gpus",

@@ -1,21 +1,27 @@
 """Takes keys and --env values out of text that others wrote, such as logs and errors."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from hvdnb.client.registry import Record
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 
+HIDDEN = "[hidden]"
 # Hiding every "1" or "true" would ruin a log, and protect nothing.
 _SHORTEST_SECRET = 6
 
 
 def redact(text: str, *records: Record) -> str:
-    secrets = {secret for record in records for secret in _secrets(record)} if text else set()
-    for secret in sorted(secrets, key=len, reverse=True):
+    if not text:
+        return text
+    return hide(text, [secret for record in records for secret in _secrets(record)])
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(set(secrets), key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "[hidden]")
+            text = text.replace(secret, HIDDEN)
     return text
 
 

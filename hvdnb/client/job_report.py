@@ -1,0 +1,53 @@
+"""What the ranks have reported of one job. Views and the diagnosis read only this."""
+
+from collections.abc import Sequence
+
+from hvdnb.client.tasks import Task
+from hvdnb.errors import ClusterError
+from hvdnb.protocol.events import Event, Failed, Finished, Progress, Stalled, WaitingFor
+
+_TASKS_KEPT = 6
+
+
+class JobReport:
+    """Folds events into one state. `ranks` are those that run the job's code."""
+
+    def __init__(self, ranks: Sequence[int]) -> None:
+        self.ranks = list(ranks)
+        # The latest few, by number. Replaced, never changed, so views need no lock.
+        self.tasks: dict[int, Task] = {}
+        self.waited_for: list[int] = []
+        self.failures: dict[int, Failed] = {}
+        self.stalls: dict[int, str | None] = {}
+        self.finished: dict[int, Finished] = {}
+        self.interrupts = 0
+        # Set if the workers died, or had to be given up.
+        self.loss: ClusterError | None = None
+        self.unresponsive = ""
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Also by someone else, such as the sidebar."""
+        return bool(self.interrupts or any(end.interrupted for end in self.finished.values()))
+
+    def add(self, rank: int, event: Event) -> None:
+        match event:
+            case Progress():
+                self._add_progress(rank, event)
+            case WaitingFor():
+                self.waited_for = event.ranks
+            case Failed():
+                self.failures[rank] = event
+            case Stalled():
+                self.stalls[rank] = event.place
+            case Finished():
+                self.finished[rank] = event
+
+    def _add_progress(self, rank: int, report: Progress) -> None:
+        task = self.tasks.get(report.task) or Task(rank, report)
+        task.add(rank, report)
+        if report.task not in self.tasks:
+            tasks = dict(sorted((self.tasks | {report.task: task}).items()))
+            if len(tasks) > _TASKS_KEPT:  # An outer loop is older than the tasks inside it.
+                del tasks[min(tasks, key=lambda number: not tasks[number].is_done)]
+            self.tasks = tasks
