@@ -5,7 +5,26 @@ use, so that importing the package starts neither TensorFlow nor MPI.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hvdnb.batch.entry import run_cells
+    from hvdnb.client.cluster import Cluster
+    from hvdnb.errors import CellError, ClusterError, HvdnbError, SetupError, UsageError
+    from hvdnb.jupyter.magics import current, load_ipython_extension
+    from hvdnb.training.data.adapting import adapt
+    from hvdnb.training.data.inputs import steps
+    from hvdnb.training.data.tfrecords import read_tfrecords
+    from hvdnb.training.evaluation import evaluate
+    from hvdnb.training.fit import fit
+    from hvdnb.training.global_batch import global_batch
+    from hvdnb.training.keras.callback_rules import rank0
+    from hvdnb.training.model_state.replicas import check_sync
+    from hvdnb.training.prediction import predict
+    from hvdnb.training.verification.explicit import verify
+    from hvdnb.worker.custom_loops import progress
+    from hvdnb.worker.once import once
+    from hvdnb.worker.sharding import shard
 
 _HOMES = {
     "Cluster": "client.cluster",
@@ -31,13 +50,45 @@ _HOMES = {
     "check_sync": "training.model_state.replicas",
     "read_tfrecords": "training.data.tfrecords",
 }
-__all__ = list(_HOMES)
+# Written out, since type checkers do not run code.
+__all__ = [
+    "CellError",
+    "Cluster",
+    "ClusterError",
+    "HvdnbError",
+    "SetupError",
+    "UsageError",
+    "adapt",
+    "check_sync",
+    "current",
+    "evaluate",
+    "fit",
+    "global_batch",
+    "load_ipython_extension",
+    "once",
+    "predict",
+    "progress",
+    "rank0",
+    "read_tfrecords",
+    "run_cells",
+    "shard",
+    "steps",
+    "verify",
+]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'hvdnb' has no attribute {name!r}")
+    if _HOMES[name].startswith("training.") and name != "global_batch":
+        from hvdnb.worker.context import require_framework
+
+        require_framework(f"hvdnb.{name}")
     return getattr(import_module(f"hvdnb.{_HOMES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # It would make a type checker accept any name.
+    __getattr__ = _load
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

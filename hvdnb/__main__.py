@@ -1,3 +1,5 @@
+"""`python -m hvdnb`"""
+
 import sys
 
 from hvdnb.cli.main import main

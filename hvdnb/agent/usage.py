@@ -18,6 +18,8 @@ _SPAN_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Usage:
+    """What one rank uses at a moment."""
+
     rank: int
     # Whether it is in a job.
     busy: bool
@@ -30,6 +32,8 @@ class Usage:
 
 
 class Meter:
+    """Reads the usage of one host's ranks."""
+
     def __init__(self, folder: Path, placements: Iterable[Placement]) -> None:
         self._ranks = [(placement, RankFiles(folder, placement.rank)) for placement in placements]
         self._read_at = 0.0

@@ -11,6 +11,8 @@ from hvdnb.errors import UsageError
 
 @dataclass(frozen=True)
 class NotebookCell:
+    """One cell as it is saved."""
+
     # Its position from 1, text cells included, as in JupyterLab's status bar.
     number: int
     source: str

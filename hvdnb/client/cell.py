@@ -10,6 +10,8 @@ Ranks = int | str | Iterable[int] | None
 
 @dataclass(frozen=True)
 class Cell:
+    """A `%%hvd` cell with its flags."""
+
     source: str
     # What tracebacks call it.
     name: str

@@ -14,6 +14,7 @@ from ipyparallel.client.client import unpack_message
 from traitlets.log import get_logger
 
 from hvdnb.errors import HvdnbError
+from hvdnb.internals.jupyter import IPYPARALLEL
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 from hvdnb.protocol.events import EVENT, Event, is_not_about_signing
 from hvdnb.protocol.requests import REQUEST, Reply, Request, decode_reply, encode_request
@@ -29,6 +30,7 @@ class Link(ipyparallel.Client):
     """The sockets to one cluster's controller."""
 
     def __init__(self, folder: Path, listener: Listener) -> None:
+        IPYPARALLEL.check()
         self._listener = listener
         self._unanswered: dict[str, tuple[Request[Any], Future[Any]]] = {}
         logger: Any = get_logger()

@@ -13,12 +13,16 @@ _Item = tuple[str, str]
 
 
 class Entry(NamedTuple):
+    """A line or a display, and the ranks that produced it."""
+
     kind: str
     text: str
     ranks: list[int]
 
 
 class Merger:
+    """Holds output back briefly, so that what all ranks say alike is shown once."""
+
     def __init__(self, ranks: Iterable[int], merge: bool = True) -> None:
         self._queues: dict[int, deque[tuple[_Item, float]]] = {rank: deque() for rank in ranks}
         self._merge = merge

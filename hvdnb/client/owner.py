@@ -22,6 +22,8 @@ clusters: WeakSet[Any] = WeakSet()
 
 @dataclass(frozen=True)
 class Owner:
+    """The process that drives a cluster, and its notebook if it has one."""
+
     process: ProcessId
     # Jupyter's id of the kernel, and the notebook's path at the kernel's start.
     kernel: str | None

@@ -14,6 +14,8 @@ from hvdnb.placement.layout import Placement
 
 @dataclass(frozen=True)
 class Run:
+    """One size's measurement."""
+
     workers: int
     seconds: float
     # Of the cell's longest fit, evaluate, predict or loop, if that counts samples.
@@ -23,6 +25,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Study:
+    """The same work at several numbers of workers."""
+
     # The smallest first.
     runs: list[Run]
     threads: int

@@ -38,6 +38,8 @@ class Curve:
 
 
 class Task:
+    """One fit, evaluation, prediction or loop, as all ranks report it."""
+
     def __init__(self, first_rank: int, report: Progress) -> None:
         self.reports: dict[int, Progress] = {}
         self.curves: dict[str, Curve] = {}

@@ -11,6 +11,8 @@ _READ_SECONDS = 2.0
 
 
 class TimeLimit:
+    """Follows the time that a cluster's job has left."""
+
     def __init__(self, record: Record) -> None:
         self._record = record
         self._read_at = 0.0 if record.state().job else float("inf")

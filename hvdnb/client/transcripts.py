@@ -8,6 +8,8 @@ _MOST_CHARACTERS = 16 * 1024
 
 
 class Transcripts:
+    """The end of each rank's own output, for the widget's tabs."""
+
     def __init__(self, ranks: Sequence[int]) -> None:
         self._room = min(_MOST_CHARACTERS, _CHARACTERS_IN_ALL // len(ranks))
         self._lines: dict[int, deque[str]] = {rank: deque() for rank in ranks}

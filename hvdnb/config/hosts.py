@@ -19,6 +19,8 @@ _IGNORED_KEYS = ("max_slots", "max-slots", "ifhn", "binding")
 
 
 class Host(NamedTuple):
+    """A machine that can take workers."""
+
     # As ssh takes it, so perhaps with a user's name.
     address: str
     # How many workers it takes.

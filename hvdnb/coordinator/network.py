@@ -13,6 +13,8 @@ BRIDGES = ("docker", "virbr", "br-", "veth", "cni", "lxc", "lxd", "podman", "vmn
 
 
 class Port(NamedTuple):
+    """A host's interface and address on the chosen network."""
+
     interface: str
     address: IPv4Interface
 

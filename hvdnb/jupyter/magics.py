@@ -44,6 +44,8 @@ def _worker_names(start: str) -> list[str]:
 
 @magics_class
 class HvdMagics(Magics):
+    """`%hvd NAME` calls the method `_NAME`."""
+
     shell: InteractiveShell
 
     @line_magic("hvd")  # type: ignore[arg-type]

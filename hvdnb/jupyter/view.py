@@ -16,6 +16,8 @@ _BACKGROUND_SECONDS = 0.25
 
 
 class NotebookView(TextView):
+    """Shows a job in a notebook, with displays and a live widget."""
+
     def __init__(self) -> None:
         super().__init__()
         self._setup: ipywidgets.HTML | None = None

@@ -19,6 +19,8 @@ _ROCM_HOME = "/opt/rocm"
 
 @dataclass(frozen=True)
 class Gpu:
+    """A device that a worker can be given."""
+
     # What names it in the mask: an index, a UUID or a MIG name.
     entry: str
     numa: int | None = None

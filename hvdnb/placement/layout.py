@@ -16,6 +16,8 @@ from hvdnb.placement.topology import Core, Topology
 
 @dataclass(frozen=True)
 class Placement:
+    """Where one rank runs."""
+
     rank: int
     host: str
     local_rank: int

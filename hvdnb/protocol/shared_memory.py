@@ -17,6 +17,8 @@ _TOKEN_AT = SLOTS * CHUNK
 
 
 class SharedMemory(NamedTuple):
+    """Memory of the notebook's process that a worker on its host can read."""
+
     process: int
     descriptor: int
     # On another host or in a container, the same numbers mean something else.

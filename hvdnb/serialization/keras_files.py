@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import all_layers
 from hvdnb.serialization.fingerprints import is_installed_code
 from hvdnb.serialization.keras_objects import (
     is_a,
@@ -150,7 +151,7 @@ def _settings(model: Any) -> list[dict[str, Any]]:
 
 
 def _own_layers(model: Any) -> list[Any]:
-    layers = model._flatten_layers() if is_a(model, "Layer") else []
+    layers = all_layers(model) if is_a(model, "Layer") else []
     return [
         layer for layer in layers if not type(layer).__module__.startswith(("keras.", "tf_keras."))
     ]

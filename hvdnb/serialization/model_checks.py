@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import all_layers
 from hvdnb.serialization.keras_objects import is_a, is_keras_2, library_of
 
 # Of the largest output. A GPU on one side rounds otherwise than a CPU on the other.
@@ -55,7 +56,7 @@ def sample(model: Any) -> tuple[Any, list[Any], float] | None:
         outputs, again = _outputs(model, inputs), _outputs(model, inputs)
     except Exception:
         return None
-    is_coarse = any("16" in str(layer.compute_dtype) for layer in model._flatten_layers())
+    is_coarse = any("16" in str(layer.compute_dtype) for layer in all_layers(model))
     tolerance = _TOLERANCE_IN_16_BITS if is_coarse else _TOLERANCE
     return (inputs, outputs, tolerance) if _agree(outputs, again, tolerance / 100) else None
 

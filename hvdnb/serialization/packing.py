@@ -220,7 +220,7 @@ class _Finder(_Pickler):
 
 def _unpicklable_attribute(root: Any, error: Exception) -> str | None:
     """Looks for the attribute of the user's own layers that gives this error."""
-    for layer in getattr(root, "_flatten_layers", lambda: [root])():
+    for layer in all_layers(root) if is_a(root, "Layer") else [root]:
         if not is_installed_code(type(layer)):
             for name, value in vars(layer).items():
                 try:

@@ -10,6 +10,8 @@ from hvdnb.system.processes import spawn
 
 
 class Child:
+    """Its output comes through a pipe, which `read` empties."""
+
     def __init__(self, command: list[str], **options: Any) -> None:
         self.process = spawn(command, **options)
         assert self.process.stdout

@@ -24,6 +24,8 @@ _TENSORFLOW_METADATA = re.compile(
 
 @dataclass(frozen=True)
 class TensorFlow:
+    """The installed TensorFlow, as seen without importing it."""
+
     folder: Path
     distributions: list[str]  # such as "tensorflow-2.22.0"
     library_size: int  # tells apart builds that share a version, such as conda's and PyPI's
@@ -42,6 +44,8 @@ class TensorFlow:
 
 @dataclass(frozen=True)
 class Horovod:
+    """The installed Horovod, as seen without importing it."""
+
     folder: Path
     extension: Path | None  # the compiled TensorFlow bindings
     build: dict[str, Any]  # empty unless hvdnb built it

@@ -25,6 +25,8 @@ exec "$@" 3<&-
 
 @dataclass(frozen=True)
 class CommandResult:
+    """How a command of the setup has ended."""
+
     succeeded: bool
     last_lines: list[str]
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from hvdnb.errors import UsageError
+from hvdnb.training.argument_types import Callbacks, Data, Ownership, Parse, Verbosity
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
@@ -25,20 +26,20 @@ from hvdnb.worker.progress import Reporter
 
 
 def evaluate(
-    model: Any,
-    x: Any = None,
-    y: Any = None,
+    model: keras.Model,
+    x: Data = None,
+    y: Data = None,
     batch_size: int | None = None,
-    verbose: Any = "auto",
-    sample_weight: Any = None,
+    verbose: Verbosity = "auto",
+    sample_weight: Data = None,
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: Callbacks = None,
     return_dict: bool = True,
     *,
-    parse: Any = None,
-    data: str | None = None,
+    parse: Parse = None,
+    data: Ownership = None,
     verify: bool | None = None,
-) -> Any:
+) -> dict[str, float] | list[float] | float:
     """`model.evaluate` over all the data: a dict of metrics, the same on every rank.
 
     `batch_size` and `steps` are per worker. `parse`, `data` and `verify` are as in `hvdnb.fit`.

@@ -11,8 +11,10 @@ import keras
 
 from hvdnb.errors import UsageError
 from hvdnb.training import settings
+from hvdnb.training.argument_types import Callbacks, Data, Folder, Ownership, Parse, Verbosity
 from hvdnb.training.checkpoints import Arguments, Checkpoints, FitState
-from hvdnb.training.data.feeds import GeneratorFeed, Position
+from hvdnb.training.data.feeds import Position
+from hvdnb.training.data.generator_feed import GeneratorFeed
 from hvdnb.training.data.inputs import make_feed, split_for_validation, stated_ownership
 from hvdnb.training.data.ownership import Request, check_no_leak
 from hvdnb.training.evaluation import require_compiled
@@ -32,32 +34,32 @@ from hvdnb.worker.context import note, worker
 
 
 def fit(
-    model: Any,
-    x: Any = None,
-    y: Any = None,
+    model: keras.Model,
+    x: Data = None,
+    y: Data = None,
     batch_size: int | None = None,
     epochs: int = 1,
-    verbose: Any = "auto",
-    callbacks: Any = None,
+    verbose: Verbosity = "auto",
+    callbacks: Callbacks = None,
     validation_split: float = 0.0,
-    validation_data: Any = None,
+    validation_data: Data = None,
     shuffle: bool = True,
     class_weight: dict[int, float] | None = None,
-    sample_weight: Any = None,
+    sample_weight: Data = None,
     initial_epoch: int = 0,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,
     validation_batch_size: int | None = None,
     validation_freq: int | list[int] = 1,
     *,
-    checkpoint: Any = None,
+    checkpoint: Folder | None = None,
     checkpoint_every: int | str | None = None,
     warmup_epochs: float = 0,
-    parse: Any = None,
-    data: str | None = None,
+    parse: Parse = None,
+    data: Ownership = None,
     verify: bool | None = None,
     shard_optimizer: bool = False,
-) -> Any:
+) -> keras.callbacks.History:
     """`model.fit` on all ranks, with the result of one process at `batch_size` times their number.
 
     Every rank passes all the data, or its own part; `batch_size` is per worker. Returns a History.

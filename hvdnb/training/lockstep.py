@@ -15,6 +15,8 @@ from hvdnb.worker.context import note, worker
 
 
 class Point(IntEnum):
+    """The places in a fit at which the ranks agree."""
+
     NEXT_TEST_BATCH = -1
     NEXT_BATCH = 0
     STEP_BEGIN = 1
@@ -24,6 +26,8 @@ class Point(IntEnum):
 
 
 class Vote(NamedTuple):
+    """What one rank brings to an agreement."""
+
     point: float
     stop: float
     interrupt: float
@@ -33,6 +37,8 @@ class Vote(NamedTuple):
 
 
 class Agreed(NamedTuple):
+    """What all ranks do next."""
+
     interrupt: bool
     rows: list[int]
     save: bool
@@ -56,6 +62,8 @@ def step_hooks(callbacks: Sequence[Any]) -> tuple[bool, bool]:
 
 
 class Lockstep:
+    """Keeps the ranks of one fit at the same step."""
+
     def __init__(self, model: Any, callbacks: Sequence[Any], process_set: Any = EVERYONE) -> None:
         self._model = model
         self._process_set = process_set

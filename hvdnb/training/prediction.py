@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
+from hvdnb.training.argument_types import Callbacks, Data, Folder, Ownership, Parse, Verbosity
 from hvdnb.training.data import arrays
+from hvdnb.training.data.array_feed import ArrayFeed
 from hvdnb.training.data.arrays import Batch
-from hvdnb.training.data.feeds import ArrayFeed
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request, Use
 from hvdnb.training.evaluation import one_pass
@@ -29,16 +30,16 @@ from hvdnb.worker.progress import Reporter
 
 
 def predict(
-    model: Any,
-    x: Any,
+    model: keras.Model,
+    x: Data,
     batch_size: int | None = None,
-    verbose: Any = "auto",
+    verbose: Verbosity = "auto",
     steps: int | None = None,
-    callbacks: Any = None,
+    callbacks: Callbacks = None,
     *,
-    output: Any = None,
-    parse: Any = None,
-    data: str | None = None,
+    output: Folder | None = None,
+    parse: Parse = None,
+    data: Ownership = None,
     verify: bool | None = None,
 ) -> Any:
     """One output per input, in input order, on every rank.

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdnb.training.data import arrays
-from hvdnb.training.data.feeds import ArrayFeed, Feed
+from hvdnb.training.data.array_feed import ArrayFeed
+from hvdnb.training.data.feeds import Feed
 from hvdnb.training.data.inputs import make_feed
 from hvdnb.training.data.ownership import Request
 from hvdnb.training.evaluation import as_keras_returns, evaluate_batches, one_pass

@@ -94,9 +94,9 @@ def worker() -> Worker:
     return _worker
 
 
-def lacks_framework() -> bool:
-    """Whether this process is a worker with --framework none."""
-    return _worker is not None and _worker.spec.framework == "none"
+def require_framework(name: str) -> None:
+    if _worker is not None and _worker.spec.framework == "none":
+        raise UsageError(f"{name} needs TensorFlow. Start the workers without --framework none.")
 
 
 def note(text: str) -> None:

@@ -13,6 +13,8 @@ Item = TypeVar("Item")
 
 
 class ProgressLoop(Generic[Item]):
+    """An iterable that reports its steps to the widget."""
+
     def __init__(
         self, iterable: Iterable[Item], reporter: Reporter, batch_size: int | None
     ) -> None:

@@ -8,11 +8,16 @@ from typing import Any
 from ipyparallel.engine.app import IPEngine
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.jupyter import IPYKERNEL, IPYTHON
 from hvdnb.protocol.cluster_folder import profile_option
 from hvdnb.protocol.events import EVENT, Event, is_not_about_signing
 from hvdnb.protocol.requests import REPLY, REQUEST, Failure, decode_request, encode_reply
 from hvdnb.system.logs import log
 from hvdnb.worker.service import Service
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
 class Engine(IPEngine):
@@ -22,6 +27,7 @@ class Engine(IPEngine):
     make_service: Callable[[Any], Service]
 
     def serve(self, folder: Path, rank: int, make_service: Callable[[Any], Service]) -> None:
+        IPYKERNEL.check()
         self.rank, self.make_service = rank, make_service
         self.log.addFilter(is_not_about_signing)
         self.initialize(
@@ -45,11 +51,12 @@ class Engine(IPEngine):
         self.service = self.make_service(kernel.shell)
         kernel.shell_handlers[REQUEST] = kernel.control_handlers[REQUEST] = self._handle
         # These would swap the interrupt handler around every request.
-        kernel.pre_handler_hook = kernel.post_handler_hook = lambda: None
+        IPYKERNEL.patch(kernel, "pre_handler_hook", _do_nothing)
+        IPYKERNEL.patch(kernel, "post_handler_hook", _do_nothing)
         # Nobody reads "busy" and "idle", which would double a cell's messages.
-        kernel._publish_status = lambda *_, **__: None
+        IPYKERNEL.patch(kernel, "_publish_status", _do_nothing)
         # Output goes out as events of a job, not as children of a request.
-        kernel.shell.set_parent = lambda _: None
+        IPYTHON.patch(kernel.shell, "set_parent", _do_nothing)
 
     def publish(self, job: str, event: Event) -> None:
         content = {"job": job, "rank": self.rank, "event": event.encode()}

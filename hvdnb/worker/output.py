@@ -93,6 +93,8 @@ class _Stream(io.TextIOBase):
 
 
 class OutputPump:
+    """Takes all that a worker prints, to its log and to the notebook."""
+
     def __init__(self, log_path: Path) -> None:
         self._log_path = log_path
         self._log = self._open_log()

@@ -27,6 +27,8 @@ class _Mark(NamedTuple):
 
 
 class Reporter:
+    """Sends one task's progress to the notebook, a few times a second."""
+
     def __init__(self, title: str, verbose: Any, steps: int | None, epochs: int = 0) -> None:
         self._worker = worker()
         self._worker.tasks += 1  # Also when silent, so that the ranks number their tasks alike.

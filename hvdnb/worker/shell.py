@@ -15,6 +15,7 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from jupyter_client.jsonutil import json_default
 
+from hvdnb.internals.jupyter import IPYTHON
 from hvdnb.serialization.import_path import ImportPath
 from hvdnb.worker import interrupts, stacks
 from hvdnb.worker.output import OutputPump
@@ -72,7 +73,7 @@ class Shell:
         publisher.pump = pump
         ipython.set_hook("show_in_pager", _print_page, 0)
         for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
-            setattr(ipython, name, self._keep_error)
+            IPYTHON.patch(ipython, name, self._keep_error)
         signal.signal(signal.SIGINT, self._interrupt)
 
     def define(self, names: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ const CHOICES: Record<string, string> = {
   local: 'This machine',
   ssh: 'ssh hosts',
   slurm: 'Slurm',
+  pbs: 'PBS',
   kubernetes: 'Kubernetes'
 };
 const UNSET: Record<string, string> = { launcher: 'Automatic', profile: 'None' };
@@ -46,7 +47,7 @@ export function StartForm({ draft, replaced }: { draft: Draft; replaced: string 
 function Field({ option, draft }: { option: OptionView; draft: Draft }) {
   const id = `hvdnb-option-${option.name}`;
   const help =
-    option.help.replace(/^(Slurm|Kubernetes): |`/g, '') + (option.repeats ? ', one a line' : '');
+    option.help.replace(/^(Slurm|PBS|Kubernetes): |`/g, '') + (option.repeats ? ', one a line' : '');
   return (
     <div className="hvdnb-field">
       <label htmlFor={id}>

@@ -8,6 +8,7 @@ from hvdnb.backends.horovod_tf.activity import HorovodActivity
 from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
 from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
 from hvdnb.errors import SetupError
+from hvdnb.internals.horovod import HOROVOD
 from hvdnb.training.data import sharding
 from hvdnb.worker.backend import Backend, Ranks, RankSetup
 from hvdnb.worker.supervisor import Supervisor
@@ -18,6 +19,7 @@ class HorovodBackend(Backend):
 
     def __init__(self, setup: RankSetup) -> None:
         super().__init__(setup)
+        HOROVOD.check()
         self._setup = setup
         self._has_strategy = setup.spec.strategy == "tf"
         activity = self.activity = HorovodActivity(self._has_strategy)

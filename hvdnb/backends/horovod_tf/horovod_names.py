@@ -10,6 +10,7 @@ import horovod.tensorflow
 import horovod.tensorflow.keras
 import tensorflow as tf
 
+from hvdnb.internals.horovod import HOROVOD
 from hvdnb.training.gradients import optimizers
 from hvdnb.training.keras import callbacks, methods, saving
 from hvdnb.training.model_state import replicas
@@ -98,15 +99,22 @@ def install() -> ModuleType:
     methods.install()
     own_collectives.install()
     saving.install()
-    vars(hvd).update(_REPLACEMENTS, callbacks=horovod.keras.callbacks)
-    hvd.allreduce = _also_on_numbers(hvd.allreduce)
+    _put(hvd, callbacks=horovod.keras.callbacks, **_REPLACEMENTS)
+    HOROVOD.patch(hvd, "allreduce", _also_on_numbers(hvd.allreduce))
     for module in (horovod.keras, horovod.tensorflow.keras):
-        vars(module).update(_REPLACEMENTS)
-        vars(module).update(
+        _put(module, **_REPLACEMENTS)
+        _put(
+            module,
             allreduce=_allreduce,
             allgather=_allgather,
             broadcast=_broadcast,
             reducescatter=_reducescatter,
         )
-        vars(module.callbacks).update({name: getattr(callbacks, name) for name in _CALLBACKS})
+        _put(module.callbacks, **{name: getattr(callbacks, name) for name in _CALLBACKS})
     return hvd
+
+
+def _put(module: ModuleType, **replacements: Any) -> None:
+    """Each of Horovod's modules has only some of these names, and gets all."""
+    for name, replacement in replacements.items():
+        HOROVOD.patch(module, name, replacement, may_be_new=True)

@@ -9,19 +9,19 @@ from mpi4py import MPI
 
 from hvdnb.backends.horovod_tf.runtime import Runtime
 from hvdnb.errors import UsageError
+from hvdnb.internals.horovod import HOROVOD
 from hvdnb.worker.backend import Ranks
 from hvdnb.worker.supervisor import Supervisor
 
 _CONSTANTS = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
 
 
-def replace_in_horovod(original: Any, replacement: Any) -> None:
+def replace_in_horovod(function: str, replacement: Any) -> None:
     """Horovod's modules import each other's functions by name, so each holds its own reference."""
+    original = HOROVOD.original(mpi_ops, function)
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "horovod":
-            for attribute, value in list(vars(module).items()):
-                if value is original:
-                    setattr(module, attribute, replacement)
+        if name.partition(".")[0] == "horovod" and vars(module).get(function) is original:
+            HOROVOD.patch(module, function, replacement)
 
 
 def _constant(value: Any) -> Any:
@@ -40,12 +40,11 @@ class Lifecycle:
         """Call while Horovod is up."""
         # These also have to answer between cells, and in a `finally` after a release.
         for name in (*_CONSTANTS, "is_initialized"):
-            original = getattr(mpi_ops, name)
-            replace_in_horovod(original, _constant(original()))
+            replace_in_horovod(name, _constant(HOROVOD.original(mpi_ops, name)()))
         for name in ("init", "shutdown", "add_process_set", "remove_process_set"):
-            replace_in_horovod(getattr(mpi_ops, name), getattr(self, name))
+            replace_in_horovod(name, getattr(self, name))
         if not self._runtime.built_by_hvdnb:
-            replace_in_horovod(mpi_ops.join, self._refuse_join)
+            replace_in_horovod("join", self._refuse_join)
 
     def init(self, comm: Any = None, process_sets: Any = None) -> None:
         """Horovod is ready in every cell; this only registers `process_sets`."""

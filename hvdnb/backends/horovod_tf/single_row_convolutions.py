@@ -13,6 +13,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import gen_nn_ops
 
+from hvdnb.internals.tensorflow import TENSORFLOW
+
 # What these trace runs elsewhere, where the usual operation is the best one.
 _EXPORTERS = ("keras.src.export", "tensorflow.python.saved_model", "tensorflow.lite", "tf2onnx")
 
@@ -62,4 +64,5 @@ def _hook(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    gen_nn_ops.conv2d = tf.autograph.experimental.do_not_convert(_hook(gen_nn_ops.conv2d))
+    conv2d = _hook(TENSORFLOW.original(gen_nn_ops, "conv2d"))
+    TENSORFLOW.patch(gen_nn_ops, "conv2d", tf.autograph.experimental.do_not_convert(conv2d))

@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from hvdnb.config.spec import ClusterSpec
+from hvdnb.internals.keras import KERAS, KERAS_2
+from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import Placement
 from hvdnb.system.ports import free_port
@@ -29,6 +31,8 @@ def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
 
     import tensorflow as tf
 
+    TENSORFLOW.check()
+    (KERAS_2 if spec.legacy_keras else KERAS).check()
     threading = tf.config.threading
     threading.set_intra_op_parallelism_threads(int(os.environ["TF_NUM_INTRAOP_THREADS"]))
     threading.set_inter_op_parallelism_threads(int(os.environ["TF_NUM_INTEROP_THREADS"]))

@@ -16,6 +16,7 @@ from hvdnb.batch import main_module
 from hvdnb.client import scattering
 from hvdnb.errors import CellError
 from hvdnb.serialization import variables
+from hvdnb.system.logs import log, log_to_stderr
 from hvdnb.system.processes import die_with_parent, python_command
 from hvdnb.toolchain.mpi.mpiexec import outside_any_job
 from hvdnb.worker import stacks
@@ -38,6 +39,8 @@ def display(*values: Any, **options: Any) -> None:
 
 
 class PlainCells:
+    """Rank 0's handle on that process."""
+
     def __init__(self, path: str, environment: dict[str, str]) -> None:
         self._line, far_end = Pipe()
         slurm = {name: value for name, value in environment.items() if name.startswith("SLURM_")}
@@ -116,6 +119,7 @@ def _serve(line: Connection, kernel: _Kernel) -> None:
             operation, arguments = line.recv()
         except EOFError:
             return
+        log.debug("asked to %s", operation)
         answer = failure = None
         try:
             answer = getattr(kernel, operation)(*arguments)
@@ -133,6 +137,7 @@ def _portable(error: BaseException) -> Exception:
 
 def main() -> None:
     die_with_parent()
+    log_to_stderr("plain cells")
     # Rank 0 decides what these mean.
     for number in (signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)

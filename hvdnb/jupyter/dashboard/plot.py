@@ -17,6 +17,8 @@ BLUE, ORANGE, GREY = "#2196f3", "#ef7c00", "#858585"
 
 @dataclass(frozen=True)
 class Series:
+    """One line of a chart."""
+
     name: str
     points: Sequence[Point]
     colour: str

@@ -14,6 +14,8 @@ _MOST_ROWS = 16
 
 
 class WorkerRow(NamedTuple):
+    """One row of the workers' table."""
+
     cells: list[str]
     is_marked: bool
 

@@ -23,6 +23,8 @@ _FINISHED_KEPT = 4
 
 
 class Dashboard(anywidget.AnyWidget):
+    """The live widget under a cell."""
+
     _esm = Path(__file__).with_suffix(".js").read_text("utf-8")
     _css = Path(__file__).with_suffix(".css").read_text("utf-8")
 

@@ -16,6 +16,7 @@ from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.jupyter.server.host_map import map_hosts
 from hvdnb.jupyter.server.model import Action, ClusterView, OwnerView, Phase
 from hvdnb.jupyter.server.restarting import plan_restart
+from hvdnb.system.logs import log
 
 _ENDED_SECONDS = 1800
 _MOST_ENDED = 3
@@ -57,6 +58,8 @@ class Manager:
         record = await self.find(id)
         if not record.is_here:
             raise UsageError(f"{record.name} runs on {record.host}. Manage it from there.")
+        log.info("asked to %s %s", action, record.name)
+        record.log.info("the sidebar asks to %s", action)
         try:
             if action == "stop":
                 await self._stop(record, record.stop)

@@ -13,6 +13,8 @@ Action = Literal["interrupt", "restart", "stop"]
 
 @dataclass(frozen=True)
 class RankView:
+    """A rank on the map of its host."""
+
     rank: int
     cpus: str
     # Its use of its cores, from 0 to 1. This and `memory` are None until measured.
@@ -22,6 +24,8 @@ class RankView:
 
 @dataclass(frozen=True)
 class SocketView:
+    """A CPU socket, with its cores and ranks."""
+
     socket: int
     # Each core's load from 0 to 1, or None if no rank has the core.
     cores: list[float | None]
@@ -30,6 +34,8 @@ class SocketView:
 
 @dataclass(frozen=True)
 class GpuView:
+    """A GPU, and the ranks that use it."""
+
     name: str
     ranks: list[int]
     load: float | None
@@ -38,6 +44,8 @@ class GpuView:
 
 @dataclass(frozen=True)
 class HostView:
+    """A host's sockets and GPUs."""
+
     name: str
     sockets: list[SocketView]
     gpus: list[GpuView]
@@ -45,6 +53,8 @@ class HostView:
 
 @dataclass(frozen=True)
 class OwnerView:
+    """The notebook that drives a cluster."""
+
     name: str
     # Set if it runs in one of this server's kernels.
     kernel: str | None
@@ -54,6 +64,8 @@ class OwnerView:
 
 @dataclass(frozen=True)
 class ClusterView:
+    """One entry of the sidebar's list."""
+
     id: str
     name: str
     phase: Phase
@@ -71,6 +83,8 @@ class ClusterView:
 
 @dataclass(frozen=True)
 class OptionView:
+    """One field of the start form."""
+
     name: str
     flag: str
     # Empty for a switch.

@@ -21,6 +21,7 @@ from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.jupyter.server import logs
 from hvdnb.jupyter.server.manager import Manager, UnknownCluster
 from hvdnb.jupyter.server.model import FORMAT
+from hvdnb.system.logs import log_to_stderr
 from hvdnb.system.processes import python_command
 
 _FORM_SECONDS = 20
@@ -48,6 +49,8 @@ class _Handler(APIHandler):
 
 
 class ClustersHandler(_Handler):
+    """Lists the user's clusters."""
+
     @web.authenticated
     @authorized
     async def get(self) -> None:
@@ -58,6 +61,8 @@ class ClustersHandler(_Handler):
 
 
 class LogHandler(_Handler):
+    """Gives the end of a cluster's log."""
+
     @web.authenticated
     @authorized
     async def get(self, id: str, source: str) -> None:
@@ -69,6 +74,8 @@ class LogHandler(_Handler):
 
 
 class ActionHandler(_Handler):
+    """Interrupts, restarts or stops a cluster."""
+
     @web.authenticated
     @authorized("execute")
     async def post(self, id: str, action: str) -> None:
@@ -80,6 +87,8 @@ class ActionHandler(_Handler):
 
 
 class FormHandler(_Handler):
+    """Describes the start form, or checks its values."""
+
     # A host file's errors quote it, so this can read what a kernel can.
     @web.authenticated
     @authorized("execute")
@@ -124,6 +133,7 @@ ROUTES = {
 
 
 def _load_jupyter_server_extension(app: ServerApp) -> None:
+    log_to_stderr("server")
     shared = {"manager": Manager(app.kernel_manager, Path(app.root_dir))}
     handlers = [
         (url_path_join(app.base_url, "hvdnb", route), handler, shared)

@@ -32,6 +32,8 @@ class Refused(ClusterError):
 
 
 class Kubectl:
+    """Calls kubectl, in one namespace."""
+
     def __init__(self, namespace: str | None) -> None:
         # Without one, the current context's applies.
         self.namespace = namespace

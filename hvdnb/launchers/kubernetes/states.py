@@ -22,6 +22,8 @@ _ASK_FOR_LESS = "Ask for less with -n, --pod-cpus, --pod-memory or --pod-gpus"
 
 
 class Standing(NamedTuple):
+    """Whether a pod is on its way, and if not, why."""
+
     # A `blocked` pod may yet start, if the cluster changes.
     outlook: Literal["running", "coming", "blocked", "failed", "ended"]
     # A word or two.

@@ -14,6 +14,8 @@ from hvdnb.errors import SetupError
 
 @dataclass(frozen=True)
 class Cuda:
+    """The CUDA toolkit and NCCL that a GPU build uses."""
+
     nvcc: str
     version: str
     nccl_include: str

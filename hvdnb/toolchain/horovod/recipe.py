@@ -23,6 +23,8 @@ _PROCEDURE = 1
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that a Horovod build depends on. Equal recipes share a wheel."""
+
     tensorflow: TensorFlow
     mpi: Mpi
     cuda: Cuda | None

@@ -30,6 +30,8 @@ _LIBRARY_NAMES = {
 
 @dataclass(frozen=True)
 class Mpi:
+    """One MPI installation: its launcher and its library."""
+
     mpiexec: str
     flavour: str  # "openmpi", "mpich", "intelmpi" or "mvapich"
     version: str

@@ -11,6 +11,8 @@ _HELD_OUT = ("validation", "val", "valid", "test")
 
 @dataclass(frozen=True)
 class Records:
+    """The TFRecord files that a benchmark reads."""
+
     training: list[str]
     held_out: list[str]
     held_out_name: str

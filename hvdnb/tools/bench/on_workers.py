@@ -45,6 +45,8 @@ def _slowest(seconds: float) -> float:
 
 
 class Bench:
+    """Measures one model on this rank."""
+
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._records = find_records(workload.data) if workload.data else None

@@ -17,6 +17,8 @@ _PRELUDE = "from hvdnb.tools.bench import on_workers"
 
 @dataclass
 class Results:
+    """All that one run of `hvdnb bench` has measured."""
+
     workload: Workload
     workers: list[Placement]
     training: Speed | None = None

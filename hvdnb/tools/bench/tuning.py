@@ -18,6 +18,8 @@ _FUSION_THRESHOLDS = {"cpu": ("4MB", "64MB"), "gpu": ("16MB", "256MB")}
 
 @dataclass(frozen=True)
 class TuningResult:
+    """What one layout has reached."""
+
     images_per_second: float
     workers: list[Placement]
     # Of the first host.
@@ -26,6 +28,8 @@ class TuningResult:
 
 @dataclass(frozen=True)
 class TuningTrial:
+    """A set of start options, and how it did."""
+
     # Added to the user's own options.
     options: Options
     outcome: TuningResult | None

@@ -9,6 +9,8 @@ PARTS = ("training", "inference", "allreduce")
 
 @dataclass(frozen=True)
 class Workload:
+    """The model and data to measure."""
+
     model: str = RESNET
     # Per worker.
     batch_size: int = 64
@@ -29,6 +31,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Speed:
+    """How fast training or inference was."""
+
     images_per_second: float
     step_seconds: float
     steps: int
@@ -36,6 +40,8 @@ class Speed:
 
 @dataclass(frozen=True)
 class Accuracy:
+    """How well the model does on one split."""
+
     top_1: float
     top_5: float
     split: str
@@ -43,6 +49,8 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Transfer:
+    """The time of an allreduce of one size."""
+
     bytes: int
     seconds: float
     bytes_per_second: float

@@ -18,7 +18,7 @@ from hvdnb.errors import UsageError
 from hvdnb.protocol.endings import LINE_START
 from hvdnb.system.files import read_end, write_privately
 from hvdnb.system.logs import LOG_FILE
-from hvdnb.toolchain.store import cache_folder
+from hvdnb.toolchain.store import environment_folder
 from hvdnb.tools.doctor.report import DoctorReport
 
 _TITLE = "# hvdnb bug report"
@@ -67,7 +67,7 @@ def _about_this_host(findings: DoctorReport) -> Iterator[tuple[str, str]]:
     yield "Packages", "\n".join(sorted(packages, key=str.lower))
     settings = (f"{k}={v}" for k, v in sorted(os.environ.items()) if _SETTINGS.fullmatch(k))
     yield "Settings in the environment", "\n".join(settings)
-    if setups := sorted(cache_folder().glob("logs/setup-*.log")):
+    if setups := sorted(environment_folder().glob("logs/setup-*.log")):
         yield f"The last setup: {setups[-1].name}", read_end(setups[-1], _LOG_BYTES // 8)[0]
 
 

@@ -36,6 +36,8 @@ class LauncherFacts:
 
 @dataclass(frozen=True)
 class PortFacts:
+    """One port of an InfiniBand or Omni-Path card."""
+
     name: str  # such as "mlx5_0:1"
     fabric: str  # "InfiniBand", "Omni-Path", or another link layer such as "Ethernet"
     state: str  # "ACTIVE", "ARMED", "INIT" or "DOWN"
@@ -53,6 +55,8 @@ class Limit:
 
 @dataclass(frozen=True)
 class Striping:
+    """How Lustre spreads a file over its servers."""
+
     subject: str  # the file or folder whose layout this is
     count: int  # -1 for all storage targets
     size: int
@@ -60,6 +64,8 @@ class Striping:
 
 @dataclass(frozen=True)
 class Storage:
+    """The file system under a data path."""
+
     path: str
     file_system: str = "unknown"
     striping: Striping | None = None
@@ -68,6 +74,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class HostFacts:
+    """All that the doctor has gathered on one host."""
+
     name: str
     software: SoftwareFacts
     launcher: LauncherFacts | Failure | None  # None on a worker, whose launcher has done its job

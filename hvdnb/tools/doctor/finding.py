@@ -9,6 +9,8 @@ Status = Literal["ok", "warning", "problem"]
 
 @dataclass(frozen=True)
 class Finding:
+    """The verdict of one check."""
+
     check: str
     status: Status
     detail: str

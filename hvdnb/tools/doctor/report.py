@@ -15,6 +15,8 @@ _INDENT = " " * 21
 
 @dataclass(frozen=True)
 class DoctorReport:
+    """The findings, and the checks that could not be made."""
+
     hosts: list[str]
     findings: list[Finding]
     left_out: list[str]

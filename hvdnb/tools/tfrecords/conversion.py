@@ -17,6 +17,8 @@ from hvdnb.tools.tfrecords.tables import TextFile
 
 @dataclass(frozen=True)
 class ConversionPlan:
+    """What to convert, and where to."""
+
     destination: Path
     splits: list[DataSplit]
     classes: list[str]
@@ -28,6 +30,8 @@ class ConversionPlan:
 
 @dataclass(frozen=True)
 class Summary:
+    """What became of one split."""
+
     folder: Path
     records: int
     shards: int

@@ -15,6 +15,8 @@ class UnreadableImage(Exception):
 
 
 class Jpeg(NamedTuple):
+    """An image as it goes into a record."""
+
     data: bytes
     width: int
     height: int

@@ -24,6 +24,8 @@ _FORMS = "Write one `file,label` per line, or one label per line in sorted file 
 
 @dataclass(frozen=True)
 class Labels:
+    """What a label file says of the images."""
+
     by_path: dict[str, str]
     # With those of absent images, so that each part of a data set gets the same classes.
     classes: set[str]

@@ -19,6 +19,8 @@ LABEL_KEY = "image/class/label"
 
 @dataclass(frozen=True)
 class Manifest:
+    """The file that lists a converted folder's shards and classes."""
+
     seed: int
     # A class's label is its place in this list.
     classes: list[str]

@@ -13,12 +13,16 @@ _MOST_IMAGES_PER_SHARD = 2048
 
 
 class LabelledImage(NamedTuple):
+    """An image file with its class."""
+
     path: str
     label: int
     class_name: str
 
 
 class Shard(NamedTuple):
+    """One TFRecord file, and the images that go into it."""
+
     path: Path
     images: list[LabelledImage]
 

@@ -14,6 +14,8 @@ from hvdnb.tools.tfrecords.tables import TextFile
 
 
 class Skipped(NamedTuple):
+    """An image that is left out, and why."""
+
     path: str
     reason: str
 
@@ -23,6 +25,8 @@ class Skipped(NamedTuple):
 
 @dataclass
 class DataSplit:
+    """The images of one split, such as `train`, with their classes."""
+
     # Its folder within the destination; empty when the source has no splits.
     name: str
     folder: Path

@@ -24,11 +24,15 @@ class TextFile(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A line of a file, numbered from 1."""
+
     number: int
     text: str
 
 
 class Row(NamedTuple):
+    """A line cut into cells."""
+
     number: int
     cells: list[str]
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from hvdnb.internals.keras import all_layers
+
 
 def _weights(model: Any) -> list[Any]:
-    adapted = (layer for layer in model._flatten_layers() if vars(layer).get("lora_enabled"))
+    adapted = (layer for layer in all_layers(model) if vars(layer).get("lora_enabled"))
     return [weight for layer in adapted for weight in layer.weights]
 
 

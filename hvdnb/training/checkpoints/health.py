@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.checkpoints import files
 from hvdnb.training.gradients.optimizers import optimizer_variables, optimizers_of
 from hvdnb.training.model_state.replicas import weights_of
@@ -43,7 +44,7 @@ class Health:
     def has_finite_weights(self) -> bool:
         watched = self._once_finite | {
             id(weight)
-            for layer in self._model._flatten_layers()
+            for layer in all_layers(self._model)
             if isinstance(layer, keras.layers.BatchNormalization)
             for weight in layer.weights
         }

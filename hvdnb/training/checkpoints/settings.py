@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import keras
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.checkpoints import code_digests, optimizer_state
 from hvdnb.training.checkpoints.descriptions import config_of, describe, differences
 from hvdnb.training.data import pipeline_digest
+from hvdnb.training.data.array_feed import ArrayFeed
 from hvdnb.training.data.dataset_feed import DatasetFeed
-from hvdnb.training.data.feeds import ArrayFeed, Feed, RecordFeed
+from hvdnb.training.data.feeds import Feed
+from hvdnb.training.data.record_feed import RecordFeed
 from hvdnb.training.gradients.optimizers import optimizers_by_path, reducer_of
 from hvdnb.training.model_state.attributes import is_users
 from hvdnb.worker import exchange
@@ -127,7 +130,7 @@ def _optimizers(model: Any) -> dict[str, Any]:
 def _layers(model: Any) -> dict[str, Any]:
     described: dict[str, Any] = {}
     frozen, precisions, counts = [], set(), Counter[str]()
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if isinstance(layer, keras.metrics.Metric | keras.layers.InputLayer):
             continue
         kind = type(layer).__name__

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.checkpoints import files
 from hvdnb.training.checkpoints.descriptions import Difference, config_of, differences
 from hvdnb.training.checkpoints.graph import describe_graph
@@ -27,7 +28,7 @@ _TUNABLE = re.compile(
 def outline(model: Any) -> dict[str, Any]:
     """Shapes, classes and plain settings, which every checkpoint of format 1 has."""
     layers = []
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         plain = {
             key: value
             for key, value in config_of(layer).items()
@@ -111,7 +112,7 @@ def _same_plain_settings(old: list[Any], new: list[Any]) -> bool:
 
 def _stored_graph(path: Path, model: Any) -> Graph | None:
     """Where state.json has no graph, the saved model has, if Keras alone can rebuild it."""
-    if any(is_users(type(layer)) for layer in model._flatten_layers()):
+    if any(is_users(type(layer)) for layer in all_layers(model)):
         return None
     before = random.getstate()  # New layers draw their seeds from it.
     try:

@@ -5,13 +5,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.model_state import replicas
 from hvdnb.training.step import steps
 from hvdnb.worker import exchange
 
 
 def _adapted(model: Any) -> list[Any]:
-    layers = model._flatten_layers()
+    layers = all_layers(model)
     return [
         each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights
     ]

@@ -5,13 +5,16 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
+from hvdnb.training.argument_types import Data
 from hvdnb.training.data import arrays, ownership
+from hvdnb.training.data.array_feed import ArrayFeed
 from hvdnb.training.data.dataset_feed import DatasetFeed
-from hvdnb.training.data.feeds import ArrayFeed, Feed, Position, Sharing
+from hvdnb.training.data.feeds import Feed, Position, Sharing
 from hvdnb.training.data.inputs import STREAMS, make_feed
 from hvdnb.training.data.ownership import Request, Use
 from hvdnb.worker import exchange
@@ -20,7 +23,7 @@ from hvdnb.worker.context import worker
 _ROUND_BYTES = 16 * 1024**2
 
 
-def adapt(layer: Any, data: Any) -> None:
+def adapt(layer: keras.layers.Layer, data: Data) -> None:
     """`layer.adapt(data)` over the rows of all ranks. Call it on every rank.
 
     The ranks may hold the same data or their own parts. Afterwards their layers are equal.

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.worker.context import worker
 
 
@@ -20,4 +21,4 @@ def install() -> None:
             filename = f"{os.fsdecode(filename)}.rank-{rank}-of-{size}"
         return original(self, filename, name)
 
-    tf.data.Dataset.cache = cache
+    TENSORFLOW.patch(tf.data.Dataset, "cache", cache)

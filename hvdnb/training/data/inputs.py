@@ -12,11 +12,16 @@ import tensorflow as tf
 from hvdnb.config.values import parse_count
 from hvdnb.errors import UsageError
 from hvdnb.training import settings
-from hvdnb.training.data import arrays, feeds, ownership, tfrecords
+from hvdnb.training.argument_types import Data
+from hvdnb.training.data import arrays, ownership, tfrecords
+from hvdnb.training.data.array_feed import ArrayFeed
 from hvdnb.training.data.dataset_feed import DatasetFeed
-from hvdnb.training.data.feeds import ArrayFeed, Feed, GeneratorState, Sharing
+from hvdnb.training.data.feeds import Feed, Sharing
+from hvdnb.training.data.generator_feed import GeneratorFeed, GeneratorState
 from hvdnb.training.data.ownership import Request, Use
+from hvdnb.training.data.py_dataset_feed import PyDatasetFeed
 from hvdnb.training.data.read_ahead import ReadAhead
+from hvdnb.training.data.record_feed import RecordFeed
 from hvdnb.training.model_state.variable_snapshots import unchanged_variables
 from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
@@ -63,11 +68,11 @@ def make_feed(
     if isinstance(x, tf.data.Dataset):
         feed = DatasetFeed(x, leave_untouched)
     elif isinstance(x, keras.utils.Sequence):
-        feed = feeds.PyDatasetFeed(x)
+        feed = PyDatasetFeed(x)
     elif isinstance(x, Iterator):
-        feed = feeds.GeneratorFeed(x, _state_of(x))
+        feed = GeneratorFeed(x, _state_of(x))
     elif y is None and (files := tfrecords.record_files(x)):
-        feed = feeds.RecordFeed(files, parse or _image_parser(model), rows, shuffled)
+        feed = RecordFeed(files, parse or _image_parser(model), rows, shuffled)
     else:
         given = (x,) if y is None and sample_weight is None else (x, y, sample_weight)
         data = tuple(map(arrays.as_arrays, given[:2] if sample_weight is None else given))
@@ -75,7 +80,7 @@ def make_feed(
         feed.keeps_sparse = _takes_sparse(model, data[0])
     request = request or Request()
     sharing = ownership.decide(feed, request)
-    if sharing != Sharing.OWN_PARTS and isinstance(feed, ArrayFeed | feeds.RecordFeed):
+    if sharing != Sharing.OWN_PARTS and isinstance(feed, ArrayFeed | RecordFeed):
         feed.batch_size = settings.of_rank_0(batch_size=rows)["batch_size"]
     if isinstance(feed, ArrayFeed):
         feed.length = -(-len(feed.selection) // feed.batch_size)
@@ -140,7 +145,7 @@ def split_for_validation(feed: Feed, fraction: float, batch_size: int | None) ->
     return training, validation
 
 
-def steps(data: Any, batch_size: int | None = None) -> int:
+def steps(data: Data, batch_size: int | None = None) -> int:
     """The optimizer steps that `hvdnb.fit` takes in an epoch, for a learning-rate schedule.
 
     `data` is what the fit gets as `x`, or `(x, y)`. `batch_size` is per worker.

@@ -12,20 +12,17 @@ import tensorflow as tf
 
 from hvdnb.errors import UsageError
 from hvdnb.training.data import arrays, hashing, pipeline_digest, pipelines, sharding
+from hvdnb.training.data.array_feed import ArrayFeed
 from hvdnb.training.data.arrays import as_batch
 from hvdnb.training.data.comparison import Comparison, compare, count_leaked, order_of_rank_0
 from hvdnb.training.data.dataset_feed import DatasetFeed
-from hvdnb.training.data.feeds import (
-    ArrayFeed,
-    Feed,
-    GeneratorFeed,
-    PyDatasetFeed,
-    RecordFeed,
-    Sharing,
-)
+from hvdnb.training.data.feeds import Feed, Sharing
+from hvdnb.training.data.generator_feed import GeneratorFeed
 from hvdnb.training.data.hashing import RowHashes
 from hvdnb.training.data.near_copies import hold_near_copies
+from hvdnb.training.data.py_dataset_feed import PyDatasetFeed
 from hvdnb.training.data.read_ahead import hash_batches, up_to
+from hvdnb.training.data.record_feed import RecordFeed
 from hvdnb.worker import exchange
 from hvdnb.worker.context import note, worker
 from hvdnb.worker.sharding import origin_of

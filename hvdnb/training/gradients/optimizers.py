@@ -15,6 +15,7 @@ import keras
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import KERAS
 from hvdnb.training.gradients import fused_updates, tapes
 from hvdnb.training.gradients.reduction import Reducer
 from hvdnb.training.model_state import attributes
@@ -169,10 +170,12 @@ def install() -> None:
     )
     overriding = [cls for base in _BASES for cls in base.__subclasses__() if name in vars(cls)]
     for cls in dict.fromkeys([*_BASES, *overriding]):
-        replace_method(cls, name, hook)
+        replace_method(KERAS, cls, name, hook)
     if not IS_KERAS_2:
-        replace_method(keras.optimizers.Optimizer, "scale_loss", _hook_scale_loss)
-        replace_method(keras.optimizers.Optimizer, "_backend_update_step", _hook_update_steps)
+        replace_method(KERAS, keras.optimizers.Optimizer, "scale_loss", _hook_scale_loss)
+        replace_method(
+            KERAS, keras.optimizers.Optimizer, "_backend_update_step", _hook_update_steps
+        )
 
 
 def distribute(optimizer: Any, reducer: Reducer) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
+from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.training.gradients.reduction import variable_key
 from hvdnb.training.step.tracing import Step, current_step, replace_method
 
@@ -56,4 +57,4 @@ def _hook_gradient(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    replace_method(tf.GradientTape, "gradient", _hook_gradient)
+    replace_method(TENSORFLOW, tf.GradientTape, "gradient", _hook_gradient)

@@ -20,7 +20,7 @@ def as_list(callbacks: Any) -> list[Any]:
     return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
 
 
-def rank0(callback: Any) -> Any:
+def rank0(callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
     """The callback on rank 0, and one that does nothing on the others. For trackers and writers.
 
     If making it already starts a run, pass its class or a function that makes it.

@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import KERAS
+from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.training.data import file_caches, pipelines
 from hvdnb.training.data.sharding import OVERLAPPING_PARTS
 from hvdnb.training.gradients import tapes
@@ -220,7 +222,7 @@ def _hook_input_pipelines() -> None:
             note(OVERLAPPING_PARTS)
         return distribute(pipelines.tuned(dataset), options)
 
-    strategy.experimental_distribute_dataset = distribute_tuned
+    TENSORFLOW.patch(strategy, "experimental_distribute_dataset", distribute_tuned)
 
 
 def install() -> None:
@@ -229,9 +231,10 @@ def install() -> None:
     random_draws.install()
     tapes.install()
     model = keras.Model
-    model.fit = _with_progress(model.fit, _fit)
+    KERAS.patch(model, "fit", _with_progress(model.fit, _fit))
     for name in ("evaluate", "predict"):
         method = _with_progress(getattr(model, name), lambda _, callbacks, run: run(callbacks))
-        setattr(model, name, method)
+        KERAS.patch(model, name, method)
     if not IS_KERAS_2:
-        model.make_train_function = _hook_make_train_function(model.make_train_function)
+        method = _hook_make_train_function(model.make_train_function)
+        KERAS.patch(model, "make_train_function", method)

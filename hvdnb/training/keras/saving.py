@@ -26,6 +26,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdnb.config.values import name_ranks
+from hvdnb.internals.keras import KERAS, all_layers
 from hvdnb.worker.context import note, worker
 
 _LABEL = "user.hvdnb.model"
@@ -117,7 +118,7 @@ def _is_lost(save: dict[str, Any], final: dict[str, Any]) -> bool:
 def _content(model: Any, how: str) -> str:
     """Equal for replicas, whose layers' names and random states may differ."""
     total = zlib.crc32(how.encode())
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         settings = [type(layer).__name__]
         for name, value in vars(layer).items():
             if not name.startswith("_") and name not in ("name", "seed", "built", "stop_training"):
@@ -216,7 +217,7 @@ def install() -> None:
     if worker().size == 1:
         return
     for name in ("save", "save_weights", "export"):
-        setattr(keras.Model, name, _for_all_ranks(getattr(keras.Model, name)))
+        KERAS.patch(keras.Model, name, _for_all_ranks(getattr(keras.Model, name)))
     for name in ("save_model", "save_weights"):
         if original := getattr(keras.saving, name, None):
             replacement = _for_all_ranks(original)
@@ -224,4 +225,4 @@ def install() -> None:
             for title, module in list(sys.modules.items()):
                 is_public = title.startswith(keras.__name__) and ".src" not in title
                 if is_public and vars(module).get(name) is original:
-                    setattr(module, name, replacement)
+                    KERAS.patch(module, name, replacement)

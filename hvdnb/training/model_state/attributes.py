@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from hvdnb.internals.keras import direct_sublayers
+
 VARIABLE_TYPES = (tf.Variable, getattr(keras, "Variable", tf.Variable))
 _LIBRARIES = ("builtins", "horovod", "hvdnb", "keras", "numpy", "tensorflow", "tf_keras")
 # Plain objects may lead anywhere, as a logger does to all other loggers.
@@ -30,7 +32,7 @@ def is_users(class_or_function: Any) -> bool:
 
 
 def sublayers(layer: Any) -> list[Any]:
-    inner = layer._flatten_layers(include_self=False, recursive=False)
+    inner = direct_sublayers(layer)
     return [each for each in inner if not isinstance(each, keras.metrics.Metric)]
 
 

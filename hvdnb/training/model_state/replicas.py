@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.internals.keras import all_layers
 from hvdnb.training import process_sets, settings
 from hvdnb.training.data import hashing
 from hvdnb.training.gradients.optimizers import (
@@ -154,7 +155,7 @@ def average_statistics(model: Any, has_trained: bool = True, process_set: Any = 
 def _shared_layers(model: Any) -> list[Any]:
     shared = set(map(id, shared_weights(model)))
     own = {id(weight) for weight in weights_of(model)} - shared
-    layers = model._flatten_layers()
+    layers = all_layers(model)
     if not own:
         return list(layers)
     return [layer for layer in layers if own.isdisjoint(map(id, weights_of(layer)))]
@@ -260,7 +261,7 @@ def first_ranks_model(model: Any, is_quiet: bool = False) -> Iterator[None]:
             forget_traces(model)
 
 
-def check_sync(model: Any) -> None:
+def check_sync(model: keras.Model) -> None:
     """Raises unless the model computes the same function on all ranks. Call it on every rank.
 
     Its weights, vocabularies, adapted statistics and settings must be bit-identical.

@@ -8,6 +8,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
+from hvdnb.internals.tensorflow import TENSORFLOW
+
 
 class Snapshot:
     """The value that each variable had when it was first used, or made."""
@@ -41,11 +43,11 @@ def unchanged_variables(more: Iterable[Any] = ()) -> Iterator[Snapshot]:
             snapshot.add(found, variable.dtype)
         return found
 
-    BaseResourceVariable.handle = property(handle)
+    TENSORFLOW.patch(BaseResourceVariable, "handle", property(handle))
     try:
         for variable in more:
             getattr(variable, "handle", None)
         yield snapshot
     finally:
-        BaseResourceVariable.handle = previous
+        TENSORFLOW.patch(BaseResourceVariable, "handle", previous)
         snapshot.restore()

@@ -9,6 +9,7 @@ import horovod.tensorflow as hvd
 import keras
 import tensorflow as tf
 
+from hvdnb.internals.keras import KERAS
 from hvdnb.training.gradients.optimizers import IS_KERAS_2
 from hvdnb.training.step.tracing import (
     collective,
@@ -166,11 +167,11 @@ def _hook_mean(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    replace_method(keras.metrics.Mean, "update_state", _hook_mean)
+    replace_method(KERAS, keras.metrics.Mean, "update_state", _hook_mean)
     # Keras has no public hook for either; the tests compare with one process on each version.
-    replace_method(keras.layers.BatchNormalization, "_moments", _hook_moments)
+    replace_method(KERAS, keras.layers.BatchNormalization, "_moments", _hook_moments)
     if not IS_KERAS_2:
         from keras.src.trainers.compile_utils import CompileLoss
 
-        replace_method(CompileLoss, "__call__", lambda original: _marking(original, True))
-        replace_method(keras.losses.Loss, "__call__", _hook_loss)
+        replace_method(KERAS, CompileLoss, "__call__", lambda original: _marking(original, True))
+        replace_method(KERAS, keras.losses.Loss, "__call__", _hook_loss)

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
+from hvdnb.internals.horovod import HOROVOD
 from hvdnb.training.step.tracing import current_step
 
 _OPERATIONS = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter")
@@ -33,4 +34,4 @@ def _named_by_order(operation: Callable[..., Any]) -> Callable[..., Any]:
 def install() -> None:
     for name in (f"horovod_{kind}{each}" for kind in ("", "grouped_") for each in _OPERATIONS):
         if operation := getattr(mpi_ops.MPI_LIB, name, None):
-            setattr(mpi_ops.MPI_LIB, name, _named_by_order(operation))
+            HOROVOD.patch(mpi_ops.MPI_LIB, name, _named_by_order(operation))

@@ -13,6 +13,8 @@ from tensorflow.python.ops import gen_random_ops as stateful
 from tensorflow.python.ops import gen_stateless_random_ops as stateless_v1
 from tensorflow.python.ops import gen_stateless_random_ops_v2 as stateless
 
+from hvdnb.internals.keras import KERAS
+from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.training.gradients.optimizers import IS_KERAS_2
 from hvdnb.training.step.tracing import current_step, current_trial, replace_method
 from hvdnb.worker.context import worker
@@ -129,7 +131,7 @@ def _hook_tf_generator(original: Draw) -> Draw:
 
 def install() -> None:
     for (module, name), stand_in in _STAND_INS.items():
-        replace_method(module, name, _hook_draw(stand_in, has_state=module is stateful))
-    replace_method(tf.random.Generator, "_prepare_key_counter", _hook_tf_generator)
+        replace_method(TENSORFLOW, module, name, _hook_draw(stand_in, has_state=module is stateful))
+    replace_method(TENSORFLOW, tf.random.Generator, "_prepare_key_counter", _hook_tf_generator)
     if not IS_KERAS_2:
-        replace_method(keras.random.SeedGenerator, "next", _hook_keras_generator)
+        replace_method(KERAS, keras.random.SeedGenerator, "next", _hook_keras_generator)

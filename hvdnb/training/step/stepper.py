@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.keras import metrics
@@ -73,7 +74,7 @@ class Stepper:
         # These follow from all ranks' rows, or from the weights alone.
         synchronised = {
             id(weight)
-            for layer in model._flatten_layers()
+            for layer in all_layers(model)
             if getattr(layer, "synchronized", False)
             or isinstance(layer, keras.layers.SpectralNormalization)
             for weight in layer.weights

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.data.arrays import batch_rows
 from hvdnb.training.gradients.optimizers import IS_KERAS_2, apply_unreduced, reducer_of, sharding_of
 from hvdnb.training.gradients.reduction import Reducer
@@ -108,7 +109,7 @@ def _split_for_xla(
 
 def may_need_all_ranks(model: Any) -> bool:
     """Whether a test step may hold a collective, for which a rank without rows is needed too."""
-    for layer in model._flatten_layers(include_self=True):
+    for layer in all_layers(model):
         has_own_mask = not type(layer).compute_mask.__module__.startswith(("keras.", "tf_keras."))
         makes_mask = getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
         if has_own_mask or makes_mask or getattr(layer, "synchronized", False):

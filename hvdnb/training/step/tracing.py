@@ -15,6 +15,8 @@ from typing import Any
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
+from hvdnb.internals.library import Library
+
 # TensorFlow's and AutoGraph's functions that run code repeatedly.
 _LOOPS = ("while_loop", "while_stmt", "pfor")
 
@@ -145,8 +147,8 @@ def sum_over_ranks(tensor: Any) -> Any:
     return collective(hvd.allreduce, tensor, op=hvd.Sum)
 
 
-def replace_method(cls: Any, name: str, hook: Callable[[Any], Any]) -> None:
+def replace_method(library: Library, cls: Any, name: str, hook: Callable[[Any], Any]) -> None:
     """`hook` makes the new method from the old one. It is traced as it is, without AutoGraph."""
-    original = getattr(cls, name)
+    original = library.original(cls, name)
     hooked = functools.wraps(original)(hook(original))
-    setattr(cls, name, tf.autograph.experimental.do_not_convert(hooked))
+    library.patch(cls, name, tf.autograph.experimental.do_not_convert(hooked))

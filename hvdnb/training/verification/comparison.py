@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.gradients.optimizers import optimizers_of, reducer_of
 from hvdnb.training.model_state import replicas
@@ -149,7 +150,7 @@ def _measure(
 
 
 def _jitter(model: Any) -> float:
-    types = {getattr(layer, "compute_dtype", None) for layer in model._flatten_layers()}
+    types = {getattr(layer, "compute_dtype", None) for layer in all_layers(model)}
     reducers = filter(None, map(reducer_of, optimizers_of(model)))
     if types & {"float16", "bfloat16"} or any(reducer.compresses for reducer in reducers):
         return _HALF_JITTER

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import all_layers
+from hvdnb.training.argument_types import Data, Ownership, Parse
 from hvdnb.training.data.inputs import make_feed, stated_ownership
 from hvdnb.training.data.ownership import Request
 from hvdnb.training.keras import overrides
@@ -27,15 +29,15 @@ class _Compared(BaseException):
 
 
 def verify(
-    model: Any,
-    x: Any,
-    y: Any = None,
+    model: keras.Model,
+    x: Data,
+    y: Data = None,
     batch_size: int | None = None,
     *,
-    sample_weight: Any = None,
+    sample_weight: Data = None,
     class_weight: dict[int, float] | None = None,
-    parse: Any = None,
-    data: str | None = None,
+    parse: Parse = None,
+    data: Ownership = None,
 ) -> Report:
     """Runs a few steps, an evaluation and a prediction, both distributed and as one process.
 
@@ -92,11 +94,11 @@ def _verify_part(
 
 
 def _set_aside(model: Any) -> list[str]:
-    kinds = [type(layer).__name__ for layer in model._flatten_layers()]
+    kinds = [type(layer).__name__ for layer in all_layers(model)]
     found = ["dropout"] if any("Dropout" in kind for kind in kinds) else []
     if suspects.everywhere(model, Part.TRAINING) or any("Random" in kind for kind in kinds):
         found.append("random draws")
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
             return [*found, "the batch statistics of BatchNormalization"]
     return found

@@ -14,6 +14,8 @@ import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 from tensorflow.python.eager import context
 
+from hvdnb.internals.horovod import HOROVOD
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.gradients.optimizers import IS_KERAS_2, is_built
 from hvdnb.training.model_state.layer_constants import is_keras_own
 from hvdnb.training.model_state.replicas import weights_of
@@ -34,11 +36,12 @@ class _NoCollectives:
 
 @contextmanager
 def without_collectives() -> Iterator[None]:
-    library, mpi_ops.MPI_LIB = mpi_ops.MPI_LIB, _NoCollectives()
+    library = mpi_ops.MPI_LIB
+    HOROVOD.patch(mpi_ops, "MPI_LIB", _NoCollectives())
     try:
         yield
     finally:
-        mpi_ops.MPI_LIB = library
+        HOROVOD.patch(mpi_ops, "MPI_LIB", library)
 
 
 class _Contents:
@@ -85,7 +88,7 @@ class _Attributes:
 
     @staticmethod
     def _size_of(layer: Any) -> tuple[bool, int, int]:
-        return layer.built, len(weights_of(layer)), len(list(layer._flatten_layers()))
+        return layer.built, len(weights_of(layer)), len(list(all_layers(layer)))
 
     def restore(self) -> None:
         if self._size_of(self._layer) == self._size:  # What a layer sets as it is built stays.
@@ -108,7 +111,7 @@ class Isolation:
     @contextmanager
     def for_one_run(self) -> Iterator[None]:
         model = self._model
-        layers = [_Attributes(each) for each in model._flatten_layers() if not is_keras_own(each)]
+        layers = [_Attributes(each) for each in all_layers(model) if not is_keras_own(each)]
         try:
             with unchanged_variables(weights_of(model)):
                 yield

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from hvdnb.internals.keras import all_layers
 from hvdnb.training.keras.metrics import custom_metrics
 from hvdnb.training.model_state.layer_constants import is_keras_own
 from hvdnb.training.verification.report import Part
@@ -26,13 +27,13 @@ _OF_A_WHOLE_BATCH = ("dice", "tversky", "circle", "correlation")
 
 
 def carries_state(model: Any) -> list[str]:
-    stateful = (layer for layer in model._flatten_layers() if vars(layer).get("stateful") is True)
+    stateful = (layer for layer in all_layers(model) if vars(layer).get("stateful") is True)
     return [f"the stateful layer {layer.name!r}" for layer in stateful]
 
 
 def in_forward_pass(model: Any) -> list[str]:
     found = carries_state(model)
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if not is_keras_own(type(layer).call):
             found.append(f"{type(layer).__name__}.call")
         elif isinstance(layer, keras.layers.Lambda) or _is_wrapped_operation(layer):

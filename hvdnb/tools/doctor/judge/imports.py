@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 
 from hvdnb.system.error_hints import explain
-from hvdnb.system.versions import OLDEST_TENSORFLOW, untested_remark, version_numbers
+from hvdnb.system.versions import TESTED_KERAS, TESTED_TENSORFLOW, version_numbers
 from hvdnb.tools.doctor.facts import Failure, SoftwareFacts
 from hvdnb.tools.doctor.finding import Finding
 
 _NAMES = {"mpi4py": "mpi4py", "tensorflow": "TensorFlow", "keras": "Keras", "horovod": "Horovod"}
+_TESTED = {"tensorflow": TESTED_TENSORFLOW, "keras": TESTED_KERAS}
 
 
 def judge_imports(software: SoftwareFacts) -> Iterator[Finding]:
     for step, name in _NAMES.items():
         version = software.versions.get(name)
-        if step == "tensorflow" and () < version_numbers(version or "") < OLDEST_TENSORFLOW:
+        if step == "tensorflow" and () < version_numbers(version or "") < TESTED_TENSORFLOW.oldest:
             yield _too_old(version or "")
             return  # Keras and Horovod are to be judged against its successor.
         if failure := software.failures.get(step):
             yield _failed(step, failure)
-        elif step == "tensorflow" and (remark := untested_remark(version or "")):
+        elif step in _TESTED and (remark := _TESTED[step].remark(version or "")):
             yield Finding(step, "warning", f"{name} {version} loads, but is untested.", remark)
         elif version:
             yield Finding(step, "ok", f"{name} {version} loads.")
