@@ -34,11 +34,11 @@ lint: $(VENV)/installed
 	npm --prefix extension run --silent lint
 
 test: setup
-	$(BIN)/pytest -n 2 -m 'not system and not long'
+	$(BIN)/pytest -n 2 -m 'not slow and not system and not long'
 
 test-all: setup sidebar
 	tests/testbed/install.sh
-	$(BIN)/pytest -n 2 -m 'not long' --cache-clear || $(BIN)/python tests/rerun_alone.py $$?
+	$(BIN)/pytest -n 2 -m 'not long'
 
 test-long: setup
 	tests/testbed/install.sh

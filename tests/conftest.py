@@ -21,6 +21,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        if item.get_closest_marker("timing_bound"):
+            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun="TooSlow"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,6 +52,20 @@ def clusters(private_registry):
     yield get
     for cluster in started.values():
         cluster.stop()
+
+
+@pytest.fixture(scope="session")
+def shared_plain(private_registry):
+    cluster = hvdnb.Cluster(workers=2, framework="none", restart_after="6s")
+    yield cluster
+    cluster.stop()
+
+
+@pytest.fixture
+def plain(shared_plain):
+    """Two workers without a framework, for all that needs none."""
+    shared_plain.start().run("import os, sys, time, numpy as np\nr, kept = hvd.rank(), 'kept'")
+    return shared_plain
 
 
 @pytest.fixture

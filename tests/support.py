@@ -18,6 +18,15 @@ from jupyter_client.manager import KernelManager
 PATIENCE = 3 if "PYTEST_XDIST_WORKER" in os.environ else 1
 
 
+class TooSlow(AssertionError):
+    """The one failure for which a test marked `timing_bound` runs again."""
+
+
+def assert_in_time(seconds, promised):
+    if seconds >= promised * PATIENCE:
+        raise TooSlow(f"{seconds:.1f} s, where {promised} s are promised")
+
+
 def long(*values):
     """A case that only `make test-long` runs."""
     return pytest.param(*values, marks=pytest.mark.long)

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from hvdnb.client.connection import Connection
 from hvdnb.protocol import shared_memory
+from hvdnb.system.memory_files import MemoryFile
 from hvdnb.protocol.requests import Discard, Done, Download, Reaches, Reply, Upload
 from hvdnb.serialization import CHUNK, check_memory, padded
 
@@ -26,17 +27,17 @@ def _results(connection: Connection, requests: Iterable[Future[Reply]]) -> Itera
 def upload(connection: Connection, rank: int, parts: Sequence[memoryview]) -> None:
     sizes = [part.nbytes for part in parts]
 
-    def requests(way: shared_memory.SharedMemory | None) -> Iterator[Future[Done]]:
+    def requests(way: MemoryFile | None) -> Iterator[Future[Done]]:
         for number, (offset, piece) in enumerate(_pieces(parts)):
             first = None if offset else sizes
             if way:
                 slot = number % shared_memory.SLOTS
-                way.put(slot, piece)
+                shared_memory.put(way, slot, piece)
                 yield from connection.send([rank], Upload(offset, first, (way, slot, len(piece))))
             else:
                 yield from connection.send([rank], Upload(offset, first), [piece])
 
-    def reaches(way: shared_memory.SharedMemory) -> bool:
+    def reaches(way: MemoryFile) -> bool:
         return connection.result(connection.send([rank], Reaches(way))[0]).answer
 
     try:

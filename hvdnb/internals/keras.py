@@ -61,7 +61,9 @@ KERAS_2 = Library(
         ),
         "tf_keras.layers.BatchNormalization": "_moments",
         "tf_keras.mixed_precision.LossScaleOptimizer": "_loss_scale",
-        "tf_keras.optimizers.Optimizer": "_BaseOptimizer _built _index_dict _learning_rate _var_key",
+        "tf_keras.optimizers.Optimizer": (
+            "_BaseOptimizer _built _index_dict _learning_rate _var_key"
+        ),
         "tf_keras.optimizers.legacy.Optimizer": "_create_all_weights",
     },
 )

@@ -56,7 +56,7 @@ class Library:
 
     def _gone(self, what: str) -> SetupError:
         return SetupError(
-            f"This release of {self.name} no longer has {what}, which hvdnb relies on. {self.remedy}"
+            f"This release of {self.name} no longer has {what}, which hvdnb needs. {self.remedy}"
         )
 
 

@@ -66,7 +66,9 @@ TENSORFLOW = Library(
         f"{_DATA}.readers": "_impl",
         f"{_DATA}.repeat_op": "_RepeatDataset _count",
         f"{_DATA}.shard_op": "_ShardDataset _index _num_shards",
-        f"{_DATA}.shuffle_op": "_ShuffleDataset _buffer_size _reshuffle_each_iteration _seed _seed2",
+        f"{_DATA}.shuffle_op": (
+            "_ShuffleDataset _buffer_size _reshuffle_each_iteration _seed _seed2"
+        ),
         f"{_DATA}.skip_op": "_SkipDataset _count",
         f"{_DATA}.take_op": "_TakeDataset _count",
         f"{_DATA}.unbatch_op": "_UnbatchDataset",

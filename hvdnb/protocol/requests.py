@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from hvdnb.errors import ClusterError, UsageError
-from hvdnb.protocol.shared_memory import SharedMemory
+from hvdnb.system.memory_files import MemoryFile
 
 # The types of the Jupyter messages that carry them.
 REQUEST, REPLY = "hvdnb_request", "hvdnb_reply"
@@ -118,7 +118,7 @@ class Reaches(Request[YesOrNo]):
     """Whether the worker can open this shared memory."""
 
     operation, reply_type = "reaches", YesOrNo
-    way: SharedMemory
+    way: MemoryFile
 
 
 class Upload(Request[Done]):
@@ -128,7 +128,7 @@ class Upload(Request[Done]):
     offset: int
     sizes: list[int] | None
     # The memory, slot and length. Without them, the piece is the message's buffer.
-    shared: tuple[SharedMemory, int, int] | None = None
+    shared: tuple[MemoryFile, int, int] | None = None
 
 
 class Download(Request[memoryview]):

@@ -18,12 +18,13 @@ from typing import Any
 import cloudpickle
 
 from hvdnb.errors import UsageError
+from hvdnb.internals.keras import all_layers
 from hvdnb.serialization import code, model_checks, tensorflow_objects
 from hvdnb.serialization.buffers import check_limit
 from hvdnb.serialization.fingerprints import instructions, is_installed_code, is_users_module
 from hvdnb.serialization.keras_copies import Copies
 from hvdnb.serialization.keras_files import Files
-from hvdnb.serialization.keras_objects import is_keras_2, is_keras_object, library_of
+from hvdnb.serialization.keras_objects import is_a, is_keras_2, is_keras_object, library_of
 
 
 def keras_version() -> str | None:

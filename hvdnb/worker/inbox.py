@@ -14,25 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdnb import serialization
+from hvdnb.system.memory_files import MemoryFile
 
 _MPI_PIECE = 1024**3  # MPI counts in 32 bits.
 # Each mapping holds a file descriptor for as long as one of its arrays lives.
 _SMALLEST_SHARED = 4 * 1024**2
 
 
-class _Address(NamedTuple):
-    """A file in memory, which only the same user can open through /proc."""
-
-    path: str
-    # On another host or in a container, the same path means something else.
-    name: str
-
-    def map_privately(self) -> mmap.mmap | None:
-        with suppress(OSError):
-            if os.readlink(self.path).startswith(f"/memfd:{self.name}"):
-                with open(self.path, "rb") as file:
-                    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return None
+def _map_privately(address: MemoryFile, size: int) -> mmap.mmap | None:
+    with suppress(OSError), address.open() as file:
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+    return None
 
 
 class Inbox:
@@ -40,7 +32,7 @@ class Inbox:
 
     def __init__(self, sizes: Sequence[int] = (), is_for_host: bool = False) -> None:
         self._sizes = sizes
-        self.address: _Address | None = None
+        self.address: MemoryFile | None = None
         total = sum(map(serialization.padded, sizes))
         if is_for_host and total >= _SMALLEST_SHARED:
             with suppress(OSError):
@@ -49,20 +41,17 @@ class Inbox:
             self.data = np.empty(total, np.uint8)
 
     def _make_shared(self, total: int) -> np.ndarray:
-        name = f"hvdnb-{os.urandom(16).hex()}"
-        # Unlike /dev/shm, this has no limit of its own. Some builds of Python lack the call.
-        descriptor = ctypes.CDLL(None).memfd_create(name.encode(), 1)  # 1: closed at exec
-        os.ftruncate(descriptor, total)
-        weakref.finalize(self, os.close, descriptor)
-        data = np.frombuffer(mmap.mmap(descriptor, total), np.uint8)
-        self.address = _Address(f"/proc/{os.getpid()}/fd/{descriptor}", name)
+        address = MemoryFile.create(total)
+        weakref.finalize(self, os.close, address.descriptor)
+        data = np.frombuffer(mmap.mmap(address.descriptor, total), np.uint8)
+        self.address = address
         return data
 
     def parts(self) -> list[memoryview]:
         """This rank's own, whatever it does to them."""
         own: Any = self.data
         if self.address:
-            own = self.address.map_privately() or self.data.copy()
+            own = _map_privately(self.address, len(self.data)) or self.data.copy()
         return serialization.split(memoryview(own), self._sizes)
 
 
@@ -75,7 +64,7 @@ def spread(
         comm.Bcast(inbox.data)
         return inbox.parts()
     addresses = filter(None, comm.allgather(inbox.address))
-    mappings = () if is_first_on_host else (address.map_privately() for address in addresses)
+    mappings = () if is_first_on_host else (_map_privately(a, len(inbox.data)) for a in addresses)
     shared = next(filter(None, mappings), None)
     group = comm.Split(color=int(shared is None))
     if shared is None:

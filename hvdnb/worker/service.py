@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from hvdnb import serialization
 from hvdnb.errors import EndReason, UsageError
-from hvdnb.protocol import requests
+from hvdnb.protocol import requests, shared_memory
 from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.events import Greeting
 from hvdnb.protocol.rank_files import RankFiles
@@ -84,7 +84,7 @@ class Service:
             case requests.Complete():
                 return requests.Names(self._shell.names_starting_with(request.text))
             case requests.Reaches():
-                return requests.YesOrNo(request.way.take(0, memoryview(bytearray(1))))
+                return requests.YesOrNo(shared_memory.take(request.way, 0, memoryview(bytearray(1))))
             case requests.Download():
                 self._idle_since, start = time.monotonic(), request.offset
                 return self._outbox[request.part][start : start + serialization.CHUNK]
@@ -123,7 +123,7 @@ class Service:
         room = self._inbox.data[request.offset :]
         if request.shared:
             memory, slot, length = request.shared
-            if not memory.take(slot, room.data[:length]):
+            if not shared_memory.take(memory, slot, room.data[:length]):
                 raise UsageError("The notebook's shared memory has gone. Send the data again.")
         else:
             room[: len(buffers[0])] = np.frombuffer(buffers[0], np.uint8)

@@ -102,7 +102,6 @@ def test_bad_input_is_refused_before_anything_starts(tmp_path, monkeypatch, caps
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.long
 def test_a_horovod_script_resumes_after_a_lost_worker(folder):
     (folder / "code").mkdir()
     (folder / "code" / "train.py").write_text(SCRIPT, encoding="utf-8-sig", newline="\r\n")

@@ -8,6 +8,7 @@ import pytest
 from support import assert_healthy, folder_of, processes_of
 
 import hvdnb
+from hvdnb.protocol.requests import Reaches
 from hvdnb import ClusterError, UsageError
 
 
@@ -107,9 +108,9 @@ def test_a_large_push_goes_by_shared_memory_or_else_by_the_controller(
 
     def counting(engines, operation, arguments, buffers, urgent):
         sent.extend(buffer.nbytes for buffer in buffers)
-        if operation == "reaches" and not is_same_host:
-            arguments = {"way": arguments["way"]._replace(token="another host's")}
-        return request(engines, operation, arguments, buffers, urgent)
+        if isinstance(asked, Reaches) and not is_same_host:
+            asked = Reaches(asked.way._replace(token="another host's"))
+        return request(engines, asked, buffers)
 
     monkeypatch.setattr(link, "request", counting)
     cluster.push(small="first", large=array)

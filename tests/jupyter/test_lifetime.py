@@ -24,10 +24,10 @@ def command(*words):
     return subprocess.check_output([sys.executable, "-m", "hvdnb", *words], text=True)
 
 
-@pytest.mark.parametrize("ending", ["kill", long("restart")])
-def test_workers_and_their_children_die_with_the_kernel(cluster, new_kernel, ending):
+@pytest.mark.parametrize("ending", ["kill", "restart"])
+def test_workers_and_their_children_die_with_the_kernel(plain, new_kernel, ending):
     kernel = new_kernel()
-    kernel.ok("%hvd start -n 2 --name mortal")
+    kernel.ok("%hvd start -n 2 --framework none --name mortal")
     folder = registry.find("mortal").folder
     daemon = f"subprocess.Popen(['sh', '-c', 'sleep 300; :', '{folder}'], start_new_session=True)"
     kernel.ok(f"%%hvd\nimport subprocess; {daemon}")
@@ -35,12 +35,12 @@ def test_workers_and_their_children_die_with_the_kernel(cluster, new_kernel, end
     kernel.kill() if ending == "kill" else kernel.manager.restart_kernel()
     assert eventually(lambda: not processes_of(folder), 10)
     assert "mortal" not in command("list")
-    assert_healthy(cluster)
+    assert plain.run("hvd.allgather_object(kept)") == [["kept", "kept"]] * 2
 
 
 def test_kept_workers_are_found_again_also_in_mid_cell(new_kernel):
     first, second, third = new_kernel(), new_kernel(), new_kernel()
-    first.ok("%hvd start -n 2 --keep --name night")
+    first.ok("%hvd start -n 2 --framework none --keep --name night")
     folder = registry.find("night").folder
     first.ok("%%hvd --background\nimport time; value = 41 + hvd.rank(); time.sleep(300)")
     first.kill()
@@ -49,8 +49,8 @@ def test_kept_workers_are_found_again_also_in_mid_cell(new_kernel):
     second.ok("%hvd interrupt")
     assert second.ok("%hvd pull value --all\nprint(value)").text == "[41, 42]\n"
 
-    assert "attach night" in third.run("%hvd start -n 1 --name night").error
-    third.ok("%hvd start -n 2 --keep --name night")
+    assert "attach night" in third.run("%hvd start -n 1 --framework none --name night").error
+    third.ok("%hvd start -n 2 --framework none --keep --name night")
     second.ok("%%hvd --background\ntime.sleep(2)")
     assert "Another notebook" in third.run("%%hvd\npass").error
     second.ok("%hvd wait")
@@ -61,12 +61,11 @@ def test_kept_workers_are_found_again_also_in_mid_cell(new_kernel):
     assert "were stopped" in third.run("%%hvd\npass").error
 
 
-@pytest.mark.long
 def test_other_options_replace_the_workers_and_stop_ends_them(new_kernel, tmp_path):
     kernel = new_kernel()
-    kernel.ok("%hvd start -n 1 --name one")
+    kernel.ok("%hvd start -n 1 --framework none --name one")
     old = registry.find("one").folder
-    assert "variables are lost" in kernel.ok("%hvd start -n 1 --name two").text
+    assert "variables are lost" in kernel.ok("%hvd start -n 1 --framework none --name two").text
     new = registry.find("two").folder
     kernel.ok("%%hvd\nfile = open('open.txt', 'w'); file.write('unflushed')")
     kernel.ok("%hvd stop")
@@ -77,7 +76,7 @@ def test_other_options_replace_the_workers_and_stop_ends_them(new_kernel, tmp_pa
 
 
 def test_an_idle_timeout_spares_a_long_cell():
-    with hvdnb.Cluster(workers=1, idle_timeout="3s") as cluster:
+    with hvdnb.Cluster(workers=1, framework="none", idle_timeout="3s") as cluster:
         assert cluster.run("import time; time.sleep(5); 1") == [1]
         assert eventually(lambda: not processes_of(folder_of(cluster)), 8)
         with pytest.raises(hvdnb.ClusterError, match="--idle-timeout"):
@@ -85,7 +84,7 @@ def test_an_idle_timeout_spares_a_long_cell():
 
 
 def test_nothing_outlives_a_killed_coordinator():
-    with hvdnb.Cluster(workers=1) as cluster:
+    with hvdnb.Cluster(workers=1, framework="none") as cluster:
         cluster._runner.connection.record.coordinator.signal(signal.SIGKILL)
         assert eventually(lambda: not processes_of(folder_of(cluster)), 10)
         assert not cluster.running

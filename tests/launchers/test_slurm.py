@@ -69,7 +69,7 @@ def test_a_queued_job_shows_its_reason_and_can_be_given_up(notebook, hosts, endi
         command("stop", "queued") if ending == "stop" else notebook.manager.interrupt_kernel()
 
     threading.Thread(target=give_up).start()
-    outcome = notebook.run("%hvd start -N 2 --partition closed --name queued")
+    outcome = notebook.run("%hvd start -N 2 --partition closed --name queued --framework none")
     assert "is PENDING (PartitionDown)" in str(outcome.contents("comm_open", "comm_msg"))
     assert ("were stopped" if ending == "stop" else "given up") in outcome.error
     notebook.assert_nothing_is_left(0)
@@ -86,7 +86,7 @@ def test_a_queued_job_shows_its_reason_and_can_be_given_up(notebook, hosts, endi
 def test_a_rejected_or_failed_job_shows_its_own_words(notebook, hosts, variables, options, words):
     state = notebook.variables["XDG_STATE_HOME"]
     notebook.ok(f"os.environ['XDG_STATE_HOME'] = {str(hosts.shared / 'a state')!r}")
-    error = notebook.run(f"%hvd start -n 1 {options}").error
+    error = notebook.run(f"%hvd start -n 1 --framework none {options}").error
     notebook.ok(f"os.environ['XDG_STATE_HOME'] = {state!r}")
     assert words in error
 

@@ -94,7 +94,7 @@ def test_a_late_host_is_placed_in_its_own_cpuset_and_named_when_lost(notebook, h
     ],
 )
 def test_a_start_that_cannot_work_says_why(notebook, ssh, options, words):
-    error = notebook.run(f"%hvd start {options} {ssh}").error
+    error = notebook.run(f"%hvd start --framework none {options} {ssh}").error
     assert all(word in error for word in words), error
 
 
@@ -103,13 +103,12 @@ def test_an_interrupted_start_leaves_nothing(notebook, ssh):
     notebook.assert_nothing_is_left()
 
 
-@pytest.mark.long
 def test_remote_workers_die_with_their_kernel(notebook, hosts, slurm, ssh):
     doomed = Notebook(hosts, slurm)
     try:
         folder = hosts.private / "only here"
         folder.mkdir()
-        shown = doomed.ok(f"os.chdir({str(folder)!r})\n%hvd start -H node2:1 {ssh}").text
+        shown = doomed.ok(f"os.chdir({str(folder)!r})\n%hvd start -H node2:1 --framework none {ssh}").text
         assert f"node2 has no folder {folder}" in shown
         doomed.ok("%%hvd --background\nsum(range(10**14))")
         doomed.kill()

@@ -60,9 +60,8 @@ def test_the_architecture_page_has_every_package_and_the_enforced_layers():
         assert " → ".join(layers).replace(" | ", ", ") in page
 
 
-def test_the_tensorflow_range_is_stated_alike():
-    oldest, newest = (
-        ".".join(map(str, v)) for v in (versions.OLDEST_TENSORFLOW, versions.NEWEST_TENSORFLOW)
-    )
-    assert f"tensorflow>={oldest}" in str(PROJECT["project"]["dependencies"])
-    assert f"TensorFlow {oldest} to {newest}" in prose(ROOT / "README.md")
+@pytest.mark.parametrize("tested", [versions.TESTED_TENSORFLOW, versions.TESTED_KERAS])
+def test_a_tested_range_is_stated_alike(tested):
+    oldest, newest = (".".join(map(str, v)) for v in (tested.oldest, tested.newest))
+    assert f"{tested.distributions[0]}>={oldest}" in str(PROJECT["project"]["dependencies"])
+    assert f"{tested.name} {oldest} to {newest}" in prose(ROOT / "README.md")

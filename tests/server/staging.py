@@ -10,7 +10,8 @@ from dataclasses import asdict
 
 from hvdnb.client.registry import Record
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.coordinator.state import END_FILE, State
+from hvdnb.coordinator.state import State
+from hvdnb.protocol.endings import END_FILE
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Core, Topology

@@ -12,7 +12,7 @@ from staging import Stage, gpu_nodes
 from support import eventually
 
 from hvdnb.client import registry
-from hvdnb.coordinator.state import END_FILE
+from hvdnb.protocol.endings import END_FILE
 from hvdnb.jupyter.server.routes import ROUTES
 
 SECRET = "hunter2-hunter2"
@@ -37,7 +37,7 @@ c.ServerApp.authorizer_class = Denials
 """
 LEAVES_A_BUSY_CLUSTER = f"""
 import hvdnb
-with hvdnb.Cluster(workers=1, keep=True, name="night", env="TOKEN={SECRET}") as cluster:
+with hvdnb.Cluster(workers=1, framework="none", keep=True, name="night", env="TOKEN={SECRET}") as cluster:
     cluster.run("import glob, os, sys, time; kept = 7; print('token', os.environ['TOKEN'])")
     cluster.run("for f in glob.glob(%r, recursive=True): print(open(f).read())"
                 % f"{{cluster._runner.connection.record.folder}}/**/security/*.json")
@@ -97,7 +97,7 @@ def test_every_route_asks_the_authorizer(server, stage, action, method):
 
 
 def test_a_queued_cluster_shows_its_reason_and_can_only_be_stopped(server, stage):
-    stage.add("waits", job="Slurm job 7", stage="Slurm job 7 is PENDING (Priority)")
+    stage.add("waits", job="Slurm job 7", stage="Slurm job 7 is PENDING (Priority)", is_queued=True)
     view = server.cluster("waits")
     assert (view["phase"], view["actions"]) == ("queued", ["stop"])
     assert view["detail"] == "Slurm job 7 is PENDING (Priority)"

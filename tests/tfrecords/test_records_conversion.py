@@ -178,8 +178,8 @@ def test_a_stopped_conversion_leaves_nothing(tmp_path, event):
     command = subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True)
     signal.signal(signal.SIGINT, before)
     try:
-        (writer,) = wait_for(psutil.Process(command.pid).children)
-        wait_for(lambda: "hvdnb.tools.tfrecords.writer" in writer.cmdline())
+        children = psutil.Process(command.pid).children
+        (writer,) = wait_for(lambda: [c for c in children() if "--process-name" in c.cmdline()])
         if event == "interrupt while writing":
             wait_for(lambda: list(tmp_path.glob("out/.incomplete/*.tfrecord")))
             os.killpg(command.pid, signal.SIGINT)

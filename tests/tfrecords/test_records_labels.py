@@ -10,11 +10,11 @@ EXPECTED = {"a 1.jpg": "tabby cat", "b.JPEG": "café", "c.png": "tabby cat"}
 CSV = "file,label\nc.png,tabby cat\na 1.jpg,tabby cat\nb.JPEG,café\n"
 
 
-def label(tmp_path, content, names=tuple(EXPECTED)):
+def label(tmp_path, content, names=tuple(EXPECTED), **options):
     source = make_images(tmp_path / "flat", *names)
     file = tmp_path / "labels.txt"
     file.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return planned(source, label_file=file)
+    return planned(source, label_file=file, **options)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,6 @@ def label(tmp_path, content, names=tuple(EXPECTED)):
         CSV.replace("\n", "\r"),
         CSV.replace("\n", ",,\r\n").encode("utf-8-sig"),
         CSV.encode("utf-16"),
-        CSV.encode("cp1252"),
         CSV.replace("é", "e\u0301"),
         f"sep=,\nMy labels\n\n{CSV}\n,\n",
         "tabby cat\ncafé\ntabby cat",
@@ -119,3 +118,20 @@ def test_lines_about_another_folder_are_not_applied(tmp_path):
     plan, notes = label(tmp_path, "other/b.JPEG,owl\nflat/c.png,cat\n")
     assert classes_by_name(plan.splits[0]) == {"c.png": "cat"}
     assert "other/b.JPEG" in notes
+
+
+@pytest.mark.parametrize("word", ["café", "niño", "été à côté", "€", "ÄÖÜ", "Ñandú"])
+def test_windows_1252_is_read_and_named(tmp_path, word):
+    plan, notes = label(tmp_path, CSV.replace("café", word).encode("cp1252"))
+    assert word in plan.classes and "read as windows-1252" in notes[0]
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("ねこ", "shift_jis"), ("猫", "gbk"), ("кошка", "cp1251"), ("é", "utf-16-le")])
+def test_any_other_encoding_can_be_given(tmp_path, word, encoding):
+    plan, notes = label(tmp_path, CSV.replace("café", word).encode(encoding), encoding=encoding)
+    assert word in plan.classes and not notes
+
+
+def test_a_wrong_encoding_is_named(tmp_path):
+    with pytest.raises(UsageError, match=r"is not utf-8 text.*--encoding"):
+        label(tmp_path, CSV.encode("cp1252"), encoding="utf-8")

@@ -66,8 +66,7 @@ def host(root):
 
 def fetched(folder):
     download(
-        "horovod",
-        lambda names: FILE_NAME if FILE_NAME in names else None,
+        "horovod==0.28.1",
         folder / "fetched",
         sha256=hashlib.sha256(CONTENT).hexdigest(),
         remedy="",
@@ -114,7 +113,8 @@ def test_a_named_uv_index_with_credentials(monkeypatch, root, host):
 def test_no_index_leaves_only_find_links(monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", "/wheels")
-    assert configured_indexes().pages("horovod") == ["/wheels"]
+    settings = configured_indexes()
+    assert (settings.find_links, settings.indexes()) == (["/wheels"], [])
 
 
 def test_another_file_under_horovods_name_is_refused_and_not_kept(monkeypatch, root, host):
@@ -140,7 +140,10 @@ def test_no_network_names_the_index_but_not_its_password(monkeypatch):
     assert "hunter2" not in str(caught.value)
 
 
-def test_the_newest_cmake_before_4_that_runs_here_is_chosen():
+def test_the_newest_wheel_in_range_that_runs_here_is_chosen(monkeypatch, root):
     names = [f"cmake-{version}-py3-none-any.whl" for version in ("3.9", "3.30.1", "3.28", "4.0")]
-    names += ["cmake-3.31.0-py3-none-win32.whl", "cmake-3.31.0.tar.gz"]
-    assert newest_cmake_wheel(names) == "cmake-3.30.1-py3-none-any.whl"
+    for name in [*names, "cmake-3.31.0-py3-none-win32.whl", "cmake-3.31.0.tar.gz"]:
+        (root / "files" / name).write_text(name)
+    monkeypatch.setenv("PIP_FIND_LINKS", str(root / "files"))
+    download("cmake>=3.13,<4", root / "cmake.whl", remedy="")
+    assert (root / "cmake.whl").read_text() == "cmake-3.30.1-py3-none-any.whl"

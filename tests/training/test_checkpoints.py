@@ -64,7 +64,6 @@ def test_a_killed_worker_then_restart_and_the_same_cell(cluster, tmp_path, capsy
     assert len(cluster.run(train, tmp_path, epochs=5)[0][1]["loss"]) == 5
 
 
-@pytest.mark.long
 def test_a_kill_during_a_write_leaves_the_previous_checkpoint(cluster, tmp_path, capsys):
     def die_in_the_next_write():
         def half_a_file(path, **arrays):
@@ -103,7 +102,6 @@ def test_epochs_of_fixed_steps_resume_at_the_end_of_the_data(cluster, tmp_path):
     assert_replicas(cluster.run(fit, 3, checkpoint=tmp_path), cluster.run(fit, 3)[0])
 
 
-@pytest.mark.long
 def test_other_workers_resume_from_a_folder_that_only_rank_0_sees(clusters, tmp_path):
     expected = clusters(2).run(train, None, size=6, plain=True)[0]
     with pytest.raises(CellError):

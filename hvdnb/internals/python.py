@@ -1,0 +1,17 @@
+"""The private names of Python and NumPy that hvdnb uses. None is read with a default."""
+
+from hvdnb.internals.library import Library
+
+PYTHON = Library(
+    "Python",
+    "Use an earlier release.",
+    private_names={
+        # A script that runs in a worker has exit handlers of its own.
+        "atexit": "_clear _run_exitfuncs",
+        "sys": "_current_frames _getframe",
+        "abc.ABC": "_abc_impl",
+    },
+)
+
+# To give a memory map's pages back once they have been read.
+NUMPY = Library("NumPy", "Install an earlier release.", private_names={"numpy.memmap": "_mmap"})
