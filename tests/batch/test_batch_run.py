@@ -128,7 +128,6 @@ def test_a_failing_rank_fails_the_job_without_a_restart(folder):
     assert "rank 1 failed" in log and "a.py, line 3\n    sys.exit(3)\nSystemExit: 3" in log
 
 
-@pytest.mark.long
 @pytest.mark.timeout(2 * SECONDS)
 def test_a_terminated_notebook_saves_first_and_resumes(folder):
     start = "%load_ext hvdnb\n%matplotlib inline\n%hvd start -N 9 --keep --env SLOW_STEP=5"

@@ -3,7 +3,7 @@ import socket
 import time
 
 import pytest
-from support import PATIENCE, assert_healthy
+from support import assert_in_time, assert_healthy
 
 import hvdnb
 from hvdnb.cli.main import main
@@ -86,6 +86,7 @@ def test_a_second_host_with_another_keras(doctor, cluster):
     assert findings["network"]["hosts"] == findings["data"]["hosts"] == report["hosts"][1:]
 
 
+@pytest.mark.timing_bound
 def test_a_rank_that_does_not_answer_costs_no_variables(cluster):
     def measure_with_a_silent_peer():
         from unittest import mock
@@ -97,7 +98,8 @@ def test_a_rank_that_does_not_answer_costs_no_variables(cluster):
 
     began = time.monotonic()
     (link,), _ = cluster.run(measure_with_a_silent_peer)
-    assert link.seconds is None and time.monotonic() - began < 5 * PATIENCE
+    assert link.seconds is None
+    assert_in_time(time.monotonic() - began, 5)
     (link,), _ = cluster.run(measure_links, [1])
     assert link.seconds > 0
     assert_healthy(cluster)

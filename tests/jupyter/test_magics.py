@@ -2,7 +2,7 @@ import json
 import time
 
 import pytest
-from support import PATIENCE, Kernel
+from support import assert_in_time, Kernel
 
 from hvdnb.jupyter.parsers import COMMANDS
 
@@ -189,10 +189,11 @@ def test_autoreload_reaches_the_workers(kernel, folder):
     kernel.ok("%autoreload 0")
 
 
+@pytest.mark.timing_bound
 def test_a_line_shows_at_once_and_survives_the_error(kernel):
     outcome = kernel.run("%%hvd\nprint('go'); time.sleep(5); 1 / 0")
     assert outcome.text == "go\n"
-    assert next(when for when, m in outcome.timed if m["msg_type"] == "stream") < PATIENCE
+    assert_in_time(next(when for when, m in outcome.timed if m["msg_type"] == "stream"), 1)
     count = outcome.contents("execute_input")[0]["execution_count"]
     assert f"ranks 0-1 failed:\n  Cell In[{count}], line 1" in outcome.error
 
@@ -235,9 +236,11 @@ def test_the_log_does_not_call_encrypted_messages_insecure(kernel):
     assert "in the log" in log and "insecure" not in log
 
 
+@pytest.mark.timing_bound
 def test_the_kernels_interrupt_reaches_the_workers(kernel):
     outcome = kernel.run("%%hvd\ntime.sleep(300)", interrupt_after=1)
-    assert "keep their variables" in outcome.error and outcome.timed[-1][0] < 1 + 3 * PATIENCE
+    assert "keep their variables" in outcome.error
+    assert_in_time(outcome.timed[-1][0] - 1, 3)
 
 
 def test_background_cells(kernel):

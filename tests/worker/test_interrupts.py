@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import (
-    PATIENCE,
+    assert_in_time,
     after,
     assert_healthy,
     eventually,
@@ -27,7 +27,7 @@ def interrupted(cluster, source, condition=None, within=3):
         pytest.raises(KeyboardInterrupt) as caught,
     ):
         cluster.run(source)
-    assert time.monotonic() - sent[0] < within * PATIENCE
+    assert_in_time(time.monotonic() - sent[0], within)
     assert "keep their variables" in str(caught.value)
     assert_healthy(cluster)
 
@@ -44,15 +44,18 @@ def interrupted(cluster, source, condition=None, within=3):
         "while True: print('more')",
     ],
 )
+@pytest.mark.timing_bound
 def test_an_interrupt_keeps_the_variables(cluster, source):
     interrupted(cluster, source)
 
 
+@pytest.mark.timing_bound
 def test_code_that_holds_the_gil_but_checks_for_signals(cluster):
     interrupted(cluster, "import re; re.match('(a+)+$', 'a' * 64 + 'b')", within=5)
 
 
 @pytest.mark.parametrize("fit", ["hvdnb.fit(model, ", "model.fit("])
+@pytest.mark.timing_bound
 def test_training_stops_on_one_step_and_carries_on(cluster, fit):
     cluster.run("""
 layers = keras.layers
@@ -75,6 +78,7 @@ x = np.random.default_rng(r).random((4000, 3))
     assert cluster.run("int(model.optimizer.iterations)") == [steps + 2] * 2 and steps > 20
 
 
+@pytest.mark.timing_bound
 def test_a_broken_off_keras_fit_does_not_block_a_later_cell(cluster):
     source = """
 model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
@@ -85,7 +89,7 @@ model.fit(np.ones((10**6, 3)), np.ones(10**6), batch_size=4)
     interrupted(cluster, source, after(7))
     began = time.monotonic()
     cluster.run("import gc; gc.collect()")
-    assert time.monotonic() - began < 2 * PATIENCE
+    assert_in_time(time.monotonic() - began, 2)
 
 
 def test_where_answers_from_native_code(clusters):
@@ -136,11 +140,12 @@ def test_a_native_loop_is_located_and_ended_by_a_restart(cluster):
     ("death", "words"),
     [("os.kill(os.getpid(), 9)", "SIGKILL"), long("import ctypes; ctypes.string_at(0)", "SIGSEGV")],
 )
+@pytest.mark.timing_bound
 def test_a_death_is_named_and_restart_works(cluster, death, words):
     began, old = time.monotonic(), folder_of(cluster)
     with pytest.raises(ClusterError, match=f"Rank 1 on {socket.gethostname()} .*{words}"):
         cluster.run(f"if r == 1:\n    {death}\nhvd.allreduce(t)")
-    assert time.monotonic() - began < 5 * PATIENCE
+    assert_in_time(time.monotonic() - began, 5)
     with pytest.raises(ClusterError, match="%hvd restart"):
         cluster.run("1")
     assert cluster.restart().run("hvd.size()") == [2, 2]
@@ -172,10 +177,11 @@ def test_the_memory_limit_is_named(cluster, memory_limit):
 
 
 @pytest.mark.parametrize("seconds", [0.05, 2.0])
+@pytest.mark.timing_bound
 def test_an_interrupted_start_leaves_nothing(seconds):
     before, known = registry.running(), set(processes_of(registry.new_folder().parent))
     with interrupt_when(after(seconds)) as sent, pytest.raises(KeyboardInterrupt):
         hvdnb.Cluster(workers=2).start()
-    assert time.monotonic() - sent[0] < 3 * PATIENCE
+    assert_in_time(time.monotonic() - sent[0], 3)
     assert registry.running() == before
     assert set(processes_of(registry.new_folder().parent)) <= known

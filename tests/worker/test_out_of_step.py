@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from support import PATIENCE, assert_healthy
+from support import assert_in_time, assert_healthy
 
 from hvdnb import CellError
 
@@ -16,7 +16,7 @@ def failure(cluster, source, within, **options):
     began = time.monotonic()
     with pytest.raises(CellError) as caught:
         cluster.run(source, **options)
-    assert time.monotonic() - began < within * PATIENCE
+    assert_in_time(time.monotonic() - began, within)
     assert_healthy(cluster)
     return caught.value
 
@@ -35,6 +35,7 @@ def failure(cluster, source, within, **options):
     ],
 )
 @pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.timing_bound
 def test_one_rank_raises(clusters, workers, peer, capsys):
     error = failure(clusters(workers), f'if r == 1: raise KeyError("k")\n{peer}', within=2)
     expected = "rank 1 failed:\n  Code, line 1\n    if r == 1: raise KeyError(\"k\")\nKeyError: 'k'"
@@ -42,28 +43,33 @@ def test_one_rank_raises(clusters, workers, peer, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.timing_bound
 def test_equal_tracebacks_are_merged(clusters):
     error = failure(clusters(4), "raise ValueError(r == 2)", within=2)
     assert str(error).count("Code, line 1") == 2
     assert "ranks 0-1,3 failed" in str(error) and "rank 2 failed" in str(error)
 
 
+@pytest.mark.timing_bound
 def test_equal_errors_inside_a_traced_function_are_merged(cluster):
     error = failure(cluster, "@tf.function\ndef f(): return t + tf.ones(3)\nf()", within=10)
     assert str(error).count("failed:") == 1 and "ipykernel" not in str(error)
 
 
 @pytest.mark.parametrize("source", ["if r: sys.exit(3)", "%time if r: 1 / 0", "if r: input()"])
+@pytest.mark.timing_bound
 def test_other_ways_to_leave_a_cell(cluster, source):
     assert failure(cluster, f"{source}\nhvd.allreduce(t)", within=2).ranks == [1]
 
 
+@pytest.mark.timing_bound
 def test_uneven_loops(cluster):
     error = failure(cluster, "pass\nfor _ in range(3 + r): hvd.allreduce(t)", within=10)
     assert "rank 0: finished\nrank 1: waiting at\n  Code, line 2" in str(error)
 
 
 @pytest.mark.parametrize("epochs", [1, 2])
+@pytest.mark.timing_bound
 def test_uneven_shards_in_a_keras_fit(cluster, epochs):
     cluster.run(MODEL)
     source = f"model.fit(x[r::2], x[r::2, 0], batch_size=32, epochs={epochs})"
@@ -72,11 +78,13 @@ def test_uneven_shards_in_a_keras_fit(cluster, epochs):
     assert source in message
 
 
+@pytest.mark.timing_bound
 def test_a_collective_in_a_cell_for_one_rank(cluster):
     error = failure(cluster, "hvd.allreduce(t)", within=10, ranks=0)
     assert "rank 1: finished" in str(error) and "rank 0: waiting at" in str(error)
 
 
+@pytest.mark.timing_bound
 def test_ranks_wait_in_different_collectives(cluster):
     message = str(failure(cluster, "if r: hvd.allgather(t)\nelse: hvd.allreduce(t)", within=10))
     assert "rank 0: waiting at\n  Code, line 2" in message
@@ -108,6 +116,7 @@ float(crossed()[0])
 
 
 @pytest.mark.parametrize("fit", ["hvdnb.fit(model, ", "model.fit("])
+@pytest.mark.timing_bound
 def test_a_raise_inside_a_fit_and_the_next_fit(cluster, fit):
     cluster.run(MODEL + "x = np.ones((64, 3))")
     raising = "keras.callbacks.LambdaCallback(on_train_batch_end=lambda b, logs: 1 / (b - 3 or r))"
