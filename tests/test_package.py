@@ -42,7 +42,9 @@ def test_the_public_names_are_typed_for_users():
     tree = ast.parse(Path(hvdnb.__file__).read_text())
     imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
     for_checkers = {alias.name: node.module for node in imports for alias in node.names}
-    assert {name: f"hvdnb.{home}" for name, home in hvdnb._HOMES.items()}.items() <= for_checkers.items()
+    assert {
+        name: f"hvdnb.{home}" for name, home in hvdnb._HOMES.items()
+    }.items() <= for_checkers.items()
 
 
 def test_every_module_and_public_class_says_what_it_is_for():

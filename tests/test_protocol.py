@@ -34,7 +34,8 @@ def test_options_and_odd_file_names_reach_an_agent_unchanged():
 
 
 @pytest.mark.parametrize(
-    "text", ['{"type": "dance"}', '{"type": "writefile", "name": 3, "text": ""}', '{"type": "stop"}']
+    "text",
+    ['{"type": "dance"}', '{"type": "writefile", "name": 3, "text": ""}', '{"type": "stop"}'],
 )
 def test_a_message_that_is_not_defined_is_refused(text):
     with pytest.raises(ValueError, match=r"type|Expected|missing"):

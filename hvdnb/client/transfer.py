@@ -7,9 +7,9 @@ from contextlib import nullcontext
 
 from hvdnb.client.connection import Connection
 from hvdnb.protocol import shared_memory
-from hvdnb.system.memory_files import MemoryFile
 from hvdnb.protocol.requests import Discard, Done, Download, Reaches, Reply, Upload
 from hvdnb.serialization import CHUNK, check_memory, padded
+from hvdnb.system.memory_files import MemoryFile
 
 # No more, or a slot would be written again before its piece has been taken.
 _PIECES_IN_FLIGHT = shared_memory.SLOTS

@@ -86,7 +86,10 @@ class TextView:
             sys.stderr.flush()
         self.show_progress(job, final)
 
-    def show_progress(self, job: JobReport, final: bool) -> None:
+    def show_progress(self, job: Job, final: bool) -> None:
+        self.print_progress(job, final)
+
+    def print_progress(self, job: JobReport, final: bool) -> None:
         if job.waited_for != self._waited_for:
             self._waited_for = job.waited_for
             if job.waited_for:

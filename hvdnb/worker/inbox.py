@@ -3,13 +3,12 @@
 The ranks of a host map that copy privately: a page is copied for a rank when it writes to it.
 """
 
-import ctypes
 import mmap
 import os
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 

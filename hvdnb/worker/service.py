@@ -84,7 +84,9 @@ class Service:
             case requests.Complete():
                 return requests.Names(self._shell.names_starting_with(request.text))
             case requests.Reaches():
-                return requests.YesOrNo(shared_memory.take(request.way, 0, memoryview(bytearray(1))))
+                return requests.YesOrNo(
+                    shared_memory.take(request.way, 0, memoryview(bytearray(1)))
+                )
             case requests.Download():
                 self._idle_since, start = time.monotonic(), request.offset
                 return self._outbox[request.part][start : start + serialization.CHUNK]

@@ -168,7 +168,12 @@ def test_large_and_waiting_clusters_fit_a_narrow_window_in_both_themes(sidebar, 
     page = lab.page
     stage.add("failed", ended=f"Rank 3 died. {MARKUP}")
     stage.add("far", host="login2", **gpu_nodes(1))
-    stage.add("queued-" + "x" * 50, job="Slurm job 7", stage="Slurm job 7 is PENDING (Priority)", is_queued=True)
+    stage.add(
+        "queued-" + "x" * 50,
+        job="Slurm job 7",
+        stage="Slurm job 7 is PENDING (Priority)",
+        is_queued=True,
+    )
     stage.add("large", job="Slurm job 8", ends_at=time.time() + 5430, **gpu_nodes(32))
     expect(row(sidebar, "large")).to_contain_text(re.compile(r"256 workers.*1 h \d+ min left"))
     expect(row(sidebar, "queued")).to_contain_text("PENDING (Priority)")

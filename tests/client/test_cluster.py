@@ -8,8 +8,8 @@ import pytest
 from support import assert_healthy, folder_of, processes_of
 
 import hvdnb
-from hvdnb.protocol.requests import Reaches
 from hvdnb import ClusterError, UsageError
+from hvdnb.protocol.requests import Reaches
 
 
 def test_workers_are_pinned_with_matching_thread_pools(cluster):
@@ -88,9 +88,9 @@ def test_an_array_leaves_the_notebook_once(clusters, monkeypatch, way, rows):
     link = cluster._runner.connection._link
     request = link.request
 
-    def counting(engines, operation, arguments, buffers, urgent):
+    def counting(engines, asked, buffers=()):
         sent.extend(len(engines) * buffer.nbytes for buffer in buffers)
-        return request(engines, operation, arguments, buffers, urgent)
+        return request(engines, asked, buffers)
 
     monkeypatch.setattr(link, "request", counting)
     getattr(cluster, way)(ones=array)
@@ -106,7 +106,7 @@ def test_a_large_push_goes_by_shared_memory_or_else_by_the_controller(
     link = cluster._runner.connection._link
     request = link.request
 
-    def counting(engines, operation, arguments, buffers, urgent):
+    def counting(engines, asked, buffers=()):
         sent.extend(buffer.nbytes for buffer in buffers)
         if isinstance(asked, Reaches) and not is_same_host:
             asked = Reaches(asked.way._replace(token="another host's"))

@@ -3,7 +3,7 @@ import socket
 import time
 
 import pytest
-from support import assert_in_time, assert_healthy
+from support import assert_healthy, assert_in_time
 
 import hvdnb
 from hvdnb.cli.main import main

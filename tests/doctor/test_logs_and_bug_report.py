@@ -33,7 +33,12 @@ def test_every_process_logs_and_the_report_holds_no_secret(monkeypatch, tmp_path
     (folder / "launch.log").write_text(f"mpiexec -x LOGIN={SECRET}")
     write_bug_report(tmp_path / "report.txt", DoctorReport(["here"], [], []))
     report = (tmp_path / "report.txt").read_text()
-    for part in ("ipyparallel==", "ended (worker died): Rank 1", "the worker was killed", "mpiexec -x"):
+    for part in (
+        "ipyparallel==",
+        "ended (worker died): Rank 1",
+        "the worker was killed",
+        "mpiexec -x",
+    ):
         assert part in report
     for secret in (SECRET, PRINTED, "t0ken-value", "hunter2", ticket["key"]):
         assert secret not in report and secret not in log

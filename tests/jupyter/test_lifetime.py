@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import Kernel, assert_healthy, eventually, folder_of, long, processes_of
+from support import Kernel, eventually, folder_of, processes_of
 
 import hvdnb
 from hvdnb.client import registry

@@ -2,7 +2,7 @@ import json
 import time
 
 import pytest
-from support import assert_in_time, Kernel
+from support import Kernel, assert_in_time
 
 from hvdnb.jupyter.parsers import COMMANDS
 

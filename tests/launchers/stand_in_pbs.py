@@ -114,7 +114,9 @@ def qstat(*arguments):
     name = arguments[-1]
     attributes = read(_find("qstat", name))
     if attributes["job_state"] == "F" and "-x" not in arguments:
-        fail(f"qstat: {name} Job has finished, use -x or -H to obtain historical job information", 35)
+        fail(
+            f"qstat: {name} Job has finished, use -x or -H to obtain historical job information", 35
+        )
     print(f"Job Id: {name}")
     for key, value in attributes.items():
         print("\n\t".join(textwrap.wrap(f"    {key} = {value}", 30, drop_whitespace=False)))

@@ -212,7 +212,5 @@ def test_waiting_pods_go_at_the_deadline_of_a_killed_coordinator(
 
 
 def kill_coordinator(hosts):
-    (coordinator,) = [
-        p for p in hosts.processes("login") if "hvdnb.coordinator" in p.cmdline()
-    ]
+    (coordinator,) = [p for p in hosts.processes("login") if "hvdnb.coordinator" in p.cmdline()]
     coordinator.send_signal(signal.SIGKILL)

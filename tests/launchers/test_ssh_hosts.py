@@ -108,7 +108,9 @@ def test_remote_workers_die_with_their_kernel(notebook, hosts, slurm, ssh):
     try:
         folder = hosts.private / "only here"
         folder.mkdir()
-        shown = doomed.ok(f"os.chdir({str(folder)!r})\n%hvd start -H node2:1 --framework none {ssh}").text
+        shown = doomed.ok(
+            f"os.chdir({str(folder)!r})\n%hvd start -H node2:1 --framework none {ssh}"
+        ).text
         assert f"node2 has no folder {folder}" in shown
         doomed.ok("%%hvd --background\nsum(range(10**14))")
         doomed.kill()

@@ -11,10 +11,10 @@ from dataclasses import asdict
 from hvdnb.client.registry import Record
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator.state import State
-from hvdnb.protocol.endings import END_FILE
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Core, Topology
+from hvdnb.protocol.endings import END_FILE
 from hvdnb.system.processes import ProcessId
 
 

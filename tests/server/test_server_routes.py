@@ -12,8 +12,8 @@ from staging import Stage, gpu_nodes
 from support import eventually
 
 from hvdnb.client import registry
-from hvdnb.protocol.endings import END_FILE
 from hvdnb.jupyter.server.routes import ROUTES
+from hvdnb.protocol.endings import END_FILE
 
 SECRET = "hunter2-hunter2"
 REQUESTS = [

@@ -126,7 +126,10 @@ def test_windows_1252_is_read_and_named(tmp_path, word):
     assert word in plan.classes and "read as windows-1252" in notes[0]
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("ねこ", "shift_jis"), ("猫", "gbk"), ("кошка", "cp1251"), ("é", "utf-16-le")])
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("ねこ", "shift_jis"), ("猫", "gbk"), ("кошка", "cp1251"), ("é", "utf-16-le")],
+)
 def test_any_other_encoding_can_be_given(tmp_path, word, encoding):
     plan, notes = label(tmp_path, CSV.replace("café", word).encode(encoding), encoding=encoding)
     assert word in plan.classes and not notes

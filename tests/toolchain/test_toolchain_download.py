@@ -14,7 +14,6 @@ from hvdnb.errors import SetupError
 from hvdnb.toolchain.horovod.download import download
 from hvdnb.toolchain.horovod.indexes import configured_indexes
 from hvdnb.toolchain.horovod.source import FILE_NAME, obtain_source
-from hvdnb.toolchain.horovod.tools import newest_cmake_wheel
 from hvdnb.toolchain.store import report_nothing
 
 pytestmark = pytest.mark.timeout(30)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import (
-    assert_in_time,
     after,
     assert_healthy,
+    assert_in_time,
     eventually,
     folder_of,
     interrupt_when,

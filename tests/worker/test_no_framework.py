@@ -15,9 +15,10 @@ def assert_in_step(cluster):
 
 def test_no_framework_is_loaded(plain):
     loaded = "{'tensorflow', 'keras', 'horovod'} & set(sys.modules)"
-    assert plain.run(f"from mpi4py import MPI; MPI.COMM_WORLD.allreduce(r + 1), {loaded}") == [
-        (3, set())
-    ] * 2
+    assert (
+        plain.run(f"from mpi4py import MPI; MPI.COMM_WORLD.allreduce(r + 1), {loaded}")
+        == [(3, set())] * 2
+    )
 
 
 def test_shard_once_and_progress(plain, tmp_path, capsys):

@@ -1,7 +1,7 @@
 import time
 
 import pytest
-from support import assert_in_time, assert_healthy
+from support import assert_healthy, assert_in_time
 
 from hvdnb import CellError
 

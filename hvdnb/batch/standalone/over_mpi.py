@@ -147,7 +147,7 @@ class MpiGroup(Group):
 
     def _show_progress(self, final: bool) -> None:
         if self.rank == 0:
-            self._view.show_progress(self._report, final)
+            self._view.print_progress(self._report, final)
 
     def _give_up_in(self, seconds: float) -> None:
         self._give_up_at = min(self._give_up_at, time.monotonic() + seconds)

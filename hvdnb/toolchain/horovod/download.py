@@ -39,7 +39,7 @@ def download(
     for role, place in places:
         try:
             with _client(settings, place) as client:
-                finder = PackageFinder(client, **{role: [place]}, **kind)
+                finder = PackageFinder(client, **(kind | {role: [place]}))
                 if not (best := finder.find_best_match(requirement).best):
                     raise ValueError("it lists no suitable file, or refuses the request")
                 _save(client, best.link, destination, sha256)

@@ -141,7 +141,7 @@ def average_statistics(model: Any, has_trained: bool = True, process_set: Any = 
     changed = [statistics[position] for position in _differing(statistics, process_set)]
     if not changed:
         return
-    everyone = exchange.gather(
+    everyone = process_sets.gather(
         (has_trained, [variable.numpy() for variable in changed]), process_set
     )
     # Equal weights make the result the same however often this is done on the way.
