@@ -15,7 +15,7 @@ CORES = len(os.sched_getaffinity(0))
 os.environ["OMP_NUM_THREADS"] = str(CORES)
 
 if KIND in ("one", "tuned"):
-    # The threads, kernels and allocator of a worker on these cores.
+    # The threads and kernels of a worker on these cores.
     from hvdnb.backends.horovod_tf import tensorflow_setup
 
     os.environ.update(TF_NUM_INTRAOP_THREADS=str(CORES), TF_NUM_INTEROP_THREADS=str(min(2, CORES)))

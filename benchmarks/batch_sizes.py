@@ -11,7 +11,7 @@ import hvdnb
 from hvdnb.config.values import format_table
 
 # What TensorFlow and glibc do by themselves, on a CPU for which TensorFlow leaves oneDNN off.
-DEFAULTS = ["TF_ENABLE_ONEDNN_OPTS=0", "GLIBC_TUNABLES=glibc.malloc.hugetlb=0", "MALLOC_PERTURB_=0"]
+DEFAULTS = ["TF_ENABLE_ONEDNN_OPTS=0", "GLIBC_TUNABLES=glibc.malloc.hugetlb=0"]
 
 
 def times_as_long(clusters: list[hvdnb.Cluster], source: str, repeats: int) -> float:

@@ -21,8 +21,6 @@ ACROSS_HOSTS = {"MPI yields": {"env": "OMPI_MCA_threads_pthreads_yield_strategy=
 COMPUTATION = {
     "no oneDNN": {"env": "TF_ENABLE_ONEDNN_OPTS=0"},
     "no huge pages": {"env": "GLIBC_TUNABLES=glibc.malloc.hugetlb=0"},
-    # Any such variable makes hvdnb leave the allocator alone. This is its default value.
-    "glibc's allocator": {"env": "MALLOC_PERTURB_=0"},
 }
 # These run on the first cluster.
 TRICKS = ("no direct calls", "no fused update")

@@ -79,7 +79,7 @@ def _serve(
         spec, placement, world, config.address, our_cycle_time, publish, folder
     )
 
-    from hvdnb.worker import allocator, service
+    from hvdnb.worker import service
     from hvdnb.worker.engine import Engine
     from hvdnb.worker.shell import Shell
 
@@ -98,7 +98,6 @@ def _serve(
 
         signal.signal(signal.SIGTERM, terminate)
         answering = service.Service(worker, shell, pump, transfer_comm, info, files)
-        allocator.release_when_idle(lambda: answering.idle_seconds)
         if spec.idle_timeout and rank == 0:
             service.end_when_idle(answering, spec.idle_timeout, say)
         return answering

@@ -41,18 +41,6 @@ def test_openmp_and_memory_follow_the_cores(cluster):
         assert policies[rank] == (f"prefer:{placement.numa}" if len(nodes) == 1 else "default")
 
 
-def test_a_step_reuses_the_memory_of_the_one_before(cluster):
-    source = """
-import resource
-def step(): return [np.ones(1_000_000) for _ in range(12)]
-def faults(): return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-def faults_of_a_step(): before = faults(); step(); return faults() - before
-# Earlier tests leave free memory that has gone back to the system, and is used first.
-min(faults_of_a_step() for _ in range(20))
-"""
-    assert max(cluster.run(source)) < 5
-
-
 def test_source_and_functions_give_results_by_rank(cluster):
     assert cluster.run("y = r + 5; y") == [5, 6]
     assert cluster.run(lambda a, b=0: a + b + len(os.environ["RANK"]), 1, b=2, ranks=[1]) == [4]

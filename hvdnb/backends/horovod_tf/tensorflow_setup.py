@@ -11,14 +11,11 @@ from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import Placement
 from hvdnb.system.ports import free_port
-from hvdnb.worker import allocator
 
 
 def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
     """Imports TensorFlow without starting it, so that cells can configure it. Returns notes."""
-    if placement.gpu:
-        allocator.keep_freed_memory()
-    else:
+    if not placement.gpu:
         tune_for_cpu()
     # Horovod's collectives are TensorFlow operations, whatever ~/.keras prefers.
     os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -52,7 +49,6 @@ def seed(spec: ClusterSpec) -> None:
 
 def tune_for_cpu() -> None:
     """Before TensorFlow loads."""
-    allocator.keep_freed_memory()
     if "avx2" in _cpu_flags():
         # TensorFlow uses these kernels by default only on newer CPUs.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
