@@ -68,7 +68,10 @@ def test_no_library_is_patched_past_its_list():
                 target = node.value
             elif isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
                 target = node.args[0]
-            if target and re.match(r"\w*", ast.unparse(target))[0] in imported - {"sys"}:
+            # What a call returns is an object, and not a part of a library.
+            if not target or any(isinstance(part, ast.Call) for part in ast.walk(target)):
+                continue
+            if re.match(r"\w*", ast.unparse(target))[0] in imported - {"sys"}:
                 targets.add((path.name, ast.unparse(node)))
     assert targets == set()
 

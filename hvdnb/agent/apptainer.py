@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-import hvdnb
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import UsageError
 from hvdnb.placement.gpus import NVIDIA_MASK
@@ -42,7 +41,7 @@ def container_command(
     paths = [*needed, os.getcwd()]
     borrows = borrows_environment(spec)
     if borrows:
-        paths += [sys.prefix, sys.base_prefix, str(Path(hvdnb.__file__).parent)]
+        paths += [sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])]
     # The host's own /usr would hide the image's.
     own = (f"{path}:{path}" for path in paths if path not in ("/", "/usr", "/usr/local"))
     by_target = {mount.split(":")[1]: mount for mount in (*own, *spec.mount)}

@@ -32,7 +32,7 @@ KERAS = Library(
             "_losses_override _outbound_nodes _trainable"
         ),
         "keras.Function": "_keras_history _nodes _nodes_by_depth",
-        "keras.Variable": "_ndim _shape _unique_id _value",
+        "keras.Variable": "_ndim _shape _value",
         "keras.layers.BatchNormalization": "_moments",
         "keras.layers.Dense": "_kernel",
         "keras.layers.StringLookup": "_frozen_vocab_size",

@@ -2,9 +2,7 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
@@ -36,7 +34,7 @@ class Library:
             unseen = [name for name in names.split() if not hasattr(found, name)]
             code = _code_of(found) if unseen else None
             for name in unseen:
-                if code and not re.search(rf"\b{name}\b", code):
+                if code is not None and not re.search(rf"\b{name}\b", code):
                     raise self._gone(f"{name} in {owner}")
 
     def patch(self, owner: Any, name: str, replacement: Any, may_be_new: bool = False) -> None:
@@ -60,13 +58,15 @@ class Library:
         )
 
 
-def _code_of(owner: Any) -> str:
-    """An instance's attributes show only in the code that sets them."""
-    modules = [owner]
-    if inspect.isclass(owner):
-        modules = [sys.modules[base.__module__] for base in owner.__mro__]
-    texts = []
-    for module in dict.fromkeys(modules):
-        with suppress(OSError, TypeError):  # Built in, or installed without its source.
-            texts.append(inspect.getsource(module))
-    return "\n".join(texts)
+def _code_of(owner: Any) -> str | None:
+    """An instance's attributes show only in the code that sets them. None if that is not shipped."""
+    parts = [*owner.__mro__, owner.__new__] if inspect.isclass(owner) else [owner]
+    modules = {inspect.getmodule(part) for part in parts}
+    try:
+        return "\n".join(
+            inspect.getsource(module)
+            for module in modules
+            if module and getattr(module, "__file__", "").endswith((".py", ".pyc"))
+        )
+    except OSError:
+        return None

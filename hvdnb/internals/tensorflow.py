@@ -46,6 +46,7 @@ TENSORFLOW = Library(
         "tensorflow.python.eager.polymorphic_function.concrete_function.ConcreteFunction": (
             "_call_flat _captured_inputs"
         ),
+        f"{_OPS}.resource_variable_ops.BaseResourceVariable": "_unique_id",
         f"{_OPS}.script_ops": "_func _funcs _py_funcs",
         # The stages of an input pipeline, which hvdnb reads and rebuilds for each rank.
         f"{_DATA}.dataset_ops": (
