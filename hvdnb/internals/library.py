@@ -59,7 +59,7 @@ class Library:
 
 
 def _code_of(owner: Any) -> str | None:
-    """An instance's attributes show only in the code that sets them. None if that is not shipped."""
+    """An instance's attributes show only in the code that sets them, if that is shipped."""
     parts = [*owner.__mro__, owner.__new__] if inspect.isclass(owner) else [owner]
     modules = {inspect.getmodule(part) for part in parts}
     try:

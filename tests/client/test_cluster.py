@@ -127,7 +127,7 @@ def test_the_workers_of_a_host_share_a_pushed_array_until_one_writes(clusters):
 def test_a_worker_that_cannot_reach_the_shared_array_gets_its_own(cluster):
     cluster.run(
         "from unittest import mock\n"
-        "barred = mock.patch('hvdnb.worker.inbox._Address.map_privately', return_value=None)\n"
+        "barred = mock.patch('hvdnb.worker.inbox._map_privately', return_value=None)\n"
         "barred.start() and None"
     )
     try:

@@ -11,7 +11,7 @@ from support import assert_healthy, folder_of, listening, processes_of
 
 import hvdnb
 from hvdnb.client.link import connection_file
-from hvdnb.protocol.events import REQUEST
+from hvdnb.protocol.requests import REQUEST
 
 
 def connection_info(cluster):
