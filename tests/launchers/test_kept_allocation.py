@@ -31,7 +31,7 @@ def test_restarts_and_the_same_start_line_stay_in_the_job(notebook, slurm):
         error = notebook.run(DIE).error
         assert "Rank 1 on node2 was killed" in error and f"Slurm job {job} is kept for" in error
         assert f"Slurm job {job} is kept" in command(notebook, "list")
-        assert "rank 1" in notebook.ok("%hvd logs -r 1").text
+        assert "rank 1" in notebook.ok("%hvd logs --rank 1").text
         assert f"Slurm job {job}" in notebook.ok(again).text
         assert notebook.on_workers(JOBS) == [[job, job]] * 2 and slurm.jobs() == [job]
     notebook.assert_surroundings_arrive()

@@ -96,7 +96,7 @@ def test_workers_are_shared_out_among_pods(options, sizes, cpus):
 def test_workers_are_pinned_only_to_cores_that_their_pod_has_to_itself(pod_cpus, is_pinned):
     options, node = spec(per_node=2, pod_cpus=pod_cpus), machine(1, 8)
     launcher = choose_launcher(options, Path())
-    first, second = place([(launcher.assumed_hosts()[0], launcher.usable(node))], options)
+    first, second = place([(launcher.assumed_hosts()[0], launcher.usable("pod", node))], options)
     assert set(first.cpus).isdisjoint(second.cpus) == is_pinned
     assert first.threads == (4 if is_pinned else 2)
 

@@ -123,7 +123,7 @@ def test_lines_about_another_folder_are_not_applied(tmp_path):
 @pytest.mark.parametrize("word", ["café", "niño", "été à côté", "€", "ÄÖÜ", "Ñandú"])
 def test_windows_1252_is_read_and_named(tmp_path, word):
     plan, notes = label(tmp_path, CSV.replace("café", word).encode("cp1252"))
-    assert word in plan.classes and "read as windows-1252" in notes[0]
+    assert word in plan.classes and "read as windows-1252" in notes
 
 
 @pytest.mark.parametrize(
