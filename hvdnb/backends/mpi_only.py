@@ -1,10 +1,11 @@
 """`--framework none`: workers that have MPI, and load no framework."""
 
 import random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdnb.errors import UsageError
 from hvdnb.worker import exchange
 from hvdnb.worker.backend import Backend, RankSetup
 from hvdnb.worker.supervisor import Supervisor
@@ -20,19 +21,44 @@ class RankInfo:
 
 
 class _Hvd(RankInfo):
-    def allgather_object(self, obj: Any) -> list[Any]:
+    def allgather_object(self, obj: Any, session: Any = None, name: str | None = None) -> list[Any]:
         """Every rank's object, on every rank."""
-        return exchange.gather(obj)
+        return _gather(f"allgather_object(name={name!r})", obj)
 
-    def broadcast_object(self, obj: Any, root_rank: int = 0) -> Any:
+    def broadcast_object(
+        self, obj: Any, root_rank: int = 0, session: Any = None, name: str | None = None
+    ) -> Any:
         """The object of `root_rank`, on every rank."""
-        return exchange.broadcast(obj, root_rank)
+        if root_rank not in range(self.size()):
+            raise UsageError(f"There is no rank {root_rank}. Choose from 0 to {self.size() - 1}.")
+        call = f"broadcast_object(root_rank={int(root_rank)}, name={name!r})"
+        return _gather(call, obj if self.rank() == root_rank else None)[root_rank]
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"With --framework none there is no hvd.{name}. Use hvd.allgather_object, "
             "hvd.broadcast_object or mpi4py, or start the workers without that option."
         )
+
+
+class _Contribution(NamedTuple):
+    call: str
+    value: Any
+
+
+def _gather(call: str, value: Any) -> list[Any]:
+    """MPI would pair any two calls, and so hand out wrong values."""
+    parts = exchange.gather(_Contribution(call, value))
+    for rank, part in enumerate(parts):
+        other = (
+            f"hvd.{part.call}" if isinstance(part, _Contribution) else "one of hvdnb's functions"
+        )
+        if other != f"hvd.{call}":
+            raise UsageError(
+                f"The ranks are out of step: this one called hvd.{call}, and rank {rank} {other}. "
+                "Make the same calls on every rank, in the same order."
+            )
+    return [part.value for part in parts]
 
 
 class MpiOnly(Backend):

@@ -10,6 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    registry.find(arguments.name, also_holding=True).stop()
+    record = registry.find(arguments.name, also_holding=True)
+    record.stop()
+    if record.left_behind():
+        return 1
     print(f"{arguments.name} is stopped.")
     return 0

@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from platformdirs import user_state_path
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import format_duration
-from hvdnb.coordinator.state import RESTART_SIGNAL, State, Successor
+from hvdnb.coordinator.state import LEFT_BEHIND, RESTART_SIGNAL, State, Successor
 from hvdnb.errors import ClusterError, EndReason, UsageError, suggestion
 from hvdnb.protocol.endings import END_FILE, Ending
 from hvdnb.system.files import write_privately
@@ -107,6 +108,14 @@ class Record:
         """Returns when all of the cluster's processes are gone, and its hosts given back."""
         self._signal(signal.SIGTERM)
         self._wait_while(self._has_coordinator)
+        if remark := self.left_behind():
+            print(f"hvdnb: {remark}", file=sys.stderr, flush=True)
+
+    def left_behind(self) -> str:
+        """What to tell the user, if the scheduler did not take the job back."""
+        with suppress(OSError):
+            return (self.folder / LEFT_BEHIND).read_text()
+        return ""
 
     def stop_workers(self) -> None:
         """For a restart: hosts that had to be queued for are kept for a while."""

@@ -110,6 +110,8 @@ def launch(spec: ClusterSpec, view: TextView) -> Connection:
             with on_interrupt(None):
                 record.stop()
         if isinstance(error, KeyboardInterrupt):
+            if record and record.left_behind():
+                raise Interrupted("The start was given up, but its job may be left.") from None
             raise Interrupted("The start was given up, and no worker or job is left.") from None
         raise
 

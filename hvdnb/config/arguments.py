@@ -101,4 +101,11 @@ def add_start_options(parser: argparse.ArgumentParser) -> None:
 
 def start_options(arguments: argparse.Namespace) -> dict[str, Any]:
     values = {name: getattr(arguments, name) for name in OPTIONS}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: _with_dashes(value) for name, value in values.items() if value is not None}
+
+
+def _with_dashes(value: Any) -> Any:
+    """Before Python 3.13, argparse turns the value `--` into an empty list."""
+    if isinstance(value, list):
+        return [_with_dashes(each) for each in value] or "--"
+    return value

@@ -17,6 +17,7 @@ from hvdnb.coordinator.agents import Agents
 from hvdnb.coordinator.generation import Generation
 from hvdnb.coordinator.state import (
     LAUNCH_LOG,
+    LEFT_BEHIND,
     RESTART_SIGNAL,
     ClusterRequest,
     State,
@@ -25,6 +26,7 @@ from hvdnb.coordinator.state import (
 from hvdnb.errors import ClusterError, EndReason, HvdnbError
 from hvdnb.launchers.choice import choose_launcher
 from hvdnb.protocol.endings import Ending
+from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log, log_to_folder
 from hvdnb.system.processes import adopt_orphans, kill_descendants
 
@@ -146,6 +148,10 @@ class Allocation:
         try:
             self._agents.stop(for_good=True)
             self._launcher.stop()
+        except HvdnbError as error:
+            log.error("%s", error)
+            with suppress(OSError):
+                write_privately(self._folder / LEFT_BEHIND, str(error))
         finally:
             kill_descendants()
 

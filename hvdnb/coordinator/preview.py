@@ -91,7 +91,7 @@ def _assumed_inventories(
         host: Inventory(
             hostname=host.name,
             folder=str(folder),
-            topology=topology,
+            topology=launcher.usable(host.name, topology),
             interfaces={f"{_NETWORK.ip + number}/8": spec.interface or _INTERFACE},
             coordinator_address=str(_NETWORK.ip),
             own_address=str(_NETWORK.ip + number),

@@ -15,6 +15,8 @@ from hvdnb.system.processes import ProcessId
 
 # The output of the launcher, of mpiexec and of the controller.
 LAUNCH_LOG = "launch.log"
+# Says what could not be given back, and how to end it.
+LEFT_BEHIND = "left_behind.txt"
 TICKET_FILE = f"{KEY_FOLDER}/security/keeper.json"
 ENGINE_FILE = f"{KEY_FOLDER}/security/ipcontroller-engine.json"
 _STATE_FILE = "state.json"

@@ -68,6 +68,7 @@ class SchedulerLauncher(Launcher):
     """Follows one job of a scheduler. With `keeps_hosts` it has submitted the job, and ends it."""
 
     scheduler: str
+    cancel_command: str
 
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
@@ -109,7 +110,10 @@ class SchedulerLauncher(Launcher):
             try:
                 self._cancel()
             except ClusterError as error:
-                print(error)
+                raise ClusterError(
+                    f"{self.news.job} could not be cancelled, and may still be there: {error}\n"
+                    f"End it with `{self.cancel_command} {self._job}`."
+                ) from None
             self._settled_status()
 
     def _agent_command(self) -> list[str]:

@@ -24,6 +24,8 @@ from hvdnb.cli.main import main
 from hvdnb.client import registry
 from hvdnb.config.arguments import Parser, start_options
 
+pytestmark = pytest.mark.slow
+
 LOAD = "import numpy as np\nx = np.load('x.npy')\ny = x.sum(axis=1, keepdims=True)"
 # Written for horovodrun. Rank 1 is killed once, in the second epoch.
 SCRIPT = f"""\

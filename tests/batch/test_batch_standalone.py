@@ -25,6 +25,8 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.gpus import Gpu
 from hvdnb.placement.topology import Core, Topology
 
+pytestmark = pytest.mark.slow
+
 MPIEXEC = ["mpiexec", "--oversubscribe", "-n", "2", sys.executable]
 # Open MPI 5 cannot read the `-bind-to` that horovodrun writes by default.
 HOROVODRUN = ["horovodrun", "-np", "2", "--binding-args=--bind-to none", sys.executable]

@@ -15,7 +15,7 @@ from hvdnb.tools.bench.tuning import TuningResult, search
 from hvdnb.tools.bench.workload import PARTS, Workload
 
 # Beside the tests whose cluster it shares.
-pytestmark = pytest.mark.xdist_group("training")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("training")]
 TWO_SOCKETS = Topology(cores_of((c, c % 16 // 8, c % 16 // 8, c % 16) for c in range(32)))
 
 

@@ -4,6 +4,8 @@ import judge
 import programs
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_program_is_equal_or_warned_of(clusters, seed, tmp_path):

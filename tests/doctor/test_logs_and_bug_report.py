@@ -18,7 +18,16 @@ def test_every_process_logs_and_the_report_holds_no_secret(monkeypatch, tmp_path
     monkeypatch.setenv("HVDNB_LOG", "debug")
     monkeypatch.setenv("HVDNB_API_TOKEN", "t0ken-value")
     monkeypatch.setenv("HOROVOD_MIRROR", "https://me:hunter2@example.org/simple")
-    options = {"env": f"LOGIN={SECRET}", "name": "logged"}
+    for name, value in {
+        "HVDNB_DATA": "s3://me:ab/hunter2@example.org/b",
+        "HVDNB_SIGNED": "https://example.org/b?sig=hunter2",
+        "KERAS_PASS": "open-sesame",
+        "TF_CONFIG_X": '{"password": "hunter2"}',
+        "TF_VAR_db": "hunter2",
+        "NCCL_SOCKET_IFNAME": "^docker0,lo",
+    }.items():
+        monkeypatch.setenv(name, value)
+    options = {"env": f"LOGIN={SECRET}", "name": "logged", "mpi_args": "-x T=in-arguments"}
     with hvdnb.Cluster(workers=2, framework="none", **options) as cluster:
         folder = folder_of(cluster)
         ticket = json.loads((folder / "ipython/security/keeper.json").read_text())
@@ -30,7 +39,10 @@ def test_every_process_logs_and_the_report_holds_no_secret(monkeypatch, tmp_path
     assert processes == {"client", "coordinator", "controller", "agent", "sentinel", "rank"}
     assert " DEBUG " in log
 
-    (folder / "launch.log").write_text(f"mpiexec -x LOGIN={SECRET}")
+    (folder / "launch.log").write_text(
+        f"mpiexec -x LOGIN={SECRET}\nillegal value: in-arguments\n"
+        "GET s3://me:ab/hunter2@example.org/b https://example.org/b?sig=hunter2"
+    )
     write_bug_report(tmp_path / "report.txt", DoctorReport(["here"], [], []))
     report = (tmp_path / "report.txt").read_text()
     for part in (
@@ -38,10 +50,12 @@ def test_every_process_logs_and_the_report_holds_no_secret(monkeypatch, tmp_path
         "ended (worker died): Rank 1",
         "the worker was killed",
         "mpiexec -x",
+        "NCCL_SOCKET_IFNAME=^docker0,lo",
     ):
         assert part in report
     for secret in (SECRET, PRINTED, "t0ken-value", "hunter2", ticket["key"]):
         assert secret not in report and secret not in log
+    assert "open-sesame" not in report and "in-arguments" not in report
 
 
 def test_the_usual_level_leaves_out_each_request(plain):

@@ -8,6 +8,8 @@ from support import Kernel, eventually, folder_of, processes_of
 import hvdnb
 from hvdnb.client import registry
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def new_kernel(tmp_path):

@@ -25,6 +25,7 @@ def kernel(folder, private_registry):
     kernel.close()
 
 
+@pytest.mark.slow
 def test_starting_again_keeps_the_workers(kernel):
     table = kernel.ok("%hvd start -n 2  # the same").text
     assert "2 workers, ready" in table and "NUMA node" in table
@@ -107,6 +108,7 @@ def test_a_timeline_tells_computing_from_waiting(kernel, folder):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_scaling_study_leaves_the_running_workers_alone(kernel):
     listed = kernel.ok("%hvd list").text
     kernel.ok("import numpy as np; rows = np.ones((400, 4), 'f')")

@@ -123,6 +123,8 @@ def qstat(*arguments):
 
 
 def qdel(name):
+    if (ROOT / "down").exists():
+        fail("qdel: cannot connect to server pbs01 (errno=15010)", 255)
     job = _find("qdel", name)
     if (state := read(job)["job_state"]) == "F":
         fail(f"qdel: Job has finished {name}", 35)

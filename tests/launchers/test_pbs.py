@@ -9,6 +9,7 @@ from bed_support import Notebook
 from support import eventually
 
 from hvdnb.config.spec import ClusterSpec
+from hvdnb.coordinator.preview import dry_run
 from hvdnb.errors import EndReason, UsageError
 from hvdnb.launchers.choice import choose_launcher
 from hvdnb.launchers.pbs import commands, request
@@ -58,6 +59,14 @@ def test_the_request(options, expected):
 def test_what_pbs_cannot_do_is_refused(options, words):
     with pytest.raises(UsageError, match=words):
         choose_launcher(spec(**options), Path()).assumed_hosts()
+
+
+@pytest.mark.parametrize(
+    ("options", "threads"), [({}, [1]), ({"workers": 3, "threads": 2}, [2, 2, 2])]
+)
+def test_a_dry_run_has_the_cpus_that_it_asks_for(options, threads):
+    placements, _ = dry_run(spec(launcher="pbs", **options), Path("/folder"))
+    assert [placement.threads for placement in placements] == threads
 
 
 def test_a_profile_for_pbs_takes_the_options_that_slurm_has_too():
@@ -124,6 +133,18 @@ def test_a_queued_job_shows_its_reason_and_a_refused_one_its_words(pbs):
     assert "qsub: Unknown queue" in pbs.run("%hvd start --queue nope --framework none").error
     error = pbs.run("%hvd start --launcher pbs --python /no/python --framework none").error
     assert "ended as finished" in error and "/no/python" in error
+
+
+@pytest.mark.system
+def test_a_job_that_cannot_be_deleted_is_named(pbs, hosts):
+    (down := hosts.shared / "pbs" / "down").touch()
+    try:
+        outcome = pbs.run("%hvd start --queue closed --framework none", interrupt_after=4)
+    finally:
+        down.unlink()
+    (job,) = pbs.jobs()
+    stand_in_pbs.update(job, job_state="F")
+    assert "may be left" in outcome.error and f"`qdel {job.name}`" in outcome.text
 
 
 @pytest.mark.system

@@ -16,6 +16,8 @@ from support import Kernel, long
 from hvdnb.cli.main import main
 from hvdnb.config.arguments import Parser
 
+pytestmark = pytest.mark.slow
+
 ELSEWHERE = re.compile(r"%hvd start(?! -n 2$).*", re.MULTILINE)
 # What the examples take for granted.
 GIVEN = """%%hvd -i x,y

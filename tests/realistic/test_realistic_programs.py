@@ -9,6 +9,8 @@ import pytest
 from recipes import assert_close, assert_replicas
 from support import long
 
+pytestmark = pytest.mark.slow
+
 CELLS = Path(__file__).with_name("cells")
 BATCH = 4
 STEPS = """

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import asdict
 
 from hvdnb.client.registry import Record
 from hvdnb.config.spec import ClusterSpec
@@ -21,7 +20,7 @@ from hvdnb.system.processes import ProcessId
 def gpu_nodes(count):
     """Fields of a `State`: nodes of 2 sockets, 32 cores and 8 GPUs, with 8 ranks of 3 cores."""
     cores = tuple(Core(core // 16, core // 16, (core, core + 32)) for core in range(32))
-    topology = asdict(Topology(cores, tuple(Gpu(str(gpu)) for gpu in range(8))))
+    topology = Topology(cores, tuple(Gpu(str(gpu)) for gpu in range(8)))
     names = [f"gpu{node:03}" for node in range(count)]
     placements = [
         Placement(8 * node + i, name, i, [4 * i, 4 * i + 1, 4 * i + 2], i // 4, str(i), 3)

@@ -35,6 +35,7 @@ def as_the_magic_reads(line):
 
 @settings(max_examples=60)
 @given(AWKWARD, AWKWARD, st.lists(AWKWARD, min_size=1, max_size=2))
+@example("a", "--", ["--"])
 @example("a", "${.", ["\\"])
 @example("$a'", "--x={a}", ["$x{a}", "$$a?"])
 def test_any_value_reaches_the_magic_as_it_was_typed(constraint, arguments, env):

@@ -56,6 +56,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
+@pytest.mark.slow
 def test_processes_write_what_one_writes_and_list_the_unreadable(source, tmp_path, convert_here):
     make_images(source, "train/n0/bad.JPEG", data=b"<html>")
     words = [source, tmp_path / "two", "--shards", "4", "--jobs", "2"]
@@ -168,6 +169,7 @@ def wait_for(condition):
 
 
 @pytest.mark.parametrize("event", ["interrupt while writing", "terminate", "writer killed"])
+@pytest.mark.slow
 def test_a_stopped_conversion_leaves_nothing(tmp_path, event):
     source = make_images(tmp_path / "src", "a/0.png", data=image_bytes(kind="PNG", size=(900, 900)))
     for index in range(1, 500):

@@ -135,6 +135,13 @@ def test_any_other_encoding_can_be_given(tmp_path, word, encoding):
     assert word in plan.classes and not notes
 
 
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe", b"\r\n,,\r\n"])
+def test_an_empty_file_is_called_empty(tmp_path, content, caplog):
+    with pytest.raises(UsageError, match="is empty"):
+        label(tmp_path, content)
+    assert not caplog.text
+
+
 def test_a_wrong_encoding_is_named(tmp_path):
     with pytest.raises(UsageError, match=r"is not utf-8 text.*--encoding"):
         label(tmp_path, CSV.encode("cp1252"), encoding="utf-8")

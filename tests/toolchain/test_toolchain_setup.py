@@ -11,7 +11,7 @@ from hvdnb.toolchain.choices import Choices
 from hvdnb.toolchain.plan import choose_recipe
 from hvdnb.toolchain.store import cache_folder
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(120)]
 
 OFFLINE = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": "", "PIP_CONFIG_FILE": os.devnull}
 OFFLINE |= {"UV_OFFLINE": 1, "UV_FIND_LINKS": "", "UV_NO_CONFIG": 1}

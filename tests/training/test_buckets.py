@@ -10,6 +10,8 @@ from recipes import assert_replicas, classifier, data
 import hvdnb
 from hvdnb.training.gradients import buckets
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def as_across_hosts(cluster):

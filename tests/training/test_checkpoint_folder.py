@@ -17,6 +17,8 @@ from recipes import classifier, data
 import hvdnb
 from hvdnb import CellError, HvdnbError
 
+pytestmark = pytest.mark.slow
+
 HOLD = """
 import fcntl, sys
 file = open(sys.argv[1], "a")

@@ -12,6 +12,8 @@ from recipes import assert_replicas, classifier, data
 import hvdnb
 from hvdnb import CellError
 
+pytestmark = pytest.mark.slow
+
 
 def said(capsys):
     return "".join(capsys.readouterr())

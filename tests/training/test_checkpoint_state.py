@@ -17,6 +17,8 @@ from released.make import FITS
 import hvdnb
 from hvdnb import CellError
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parent / "released"
 
 

@@ -13,6 +13,8 @@ from support import long
 import hvdnb
 from hvdnb import CellError, ClusterError
 
+pytestmark = pytest.mark.slow
+
 
 class FailAt(keras.callbacks.Callback):
     def __init__(self, step, how):

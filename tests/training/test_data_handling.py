@@ -10,6 +10,8 @@ from support import assert_healthy
 
 from hvdnb import CellError
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import recipes
 x, ids = recipes.data(23)[0], np.arange(23)

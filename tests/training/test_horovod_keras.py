@@ -86,6 +86,7 @@ def test_summing_equals_a_doubled_rate(run):
 
 
 @pytest.mark.parametrize("options", ["", "jit_compile=True", "run_eagerly=True"])
+@pytest.mark.slow
 def test_accumulated_passes_equal_a_larger_batch(run, options):
     wrap = "wrap(backward_passes_per_step=2, average_aggregated_gradients=True)"
     found = run(f"fit(recipes.classifier(wrap={wrap}, {options}))")
@@ -145,6 +146,7 @@ skipped, fit(model)
 
 
 @pytest.mark.parametrize("options", ["jit_compile=True", "steps_per_execution=2"])
+@pytest.mark.slow
 def test_compiled_steps(run, options, capsys):
     found = run(f"fit(recipes.classifier(optimizer='clipped adam', wrap=wrap(), {options}))")
     assert_replicas(found, alone(classifier(optimizer="clipped adam")))
@@ -203,6 +205,7 @@ rates
     assert rates == pytest.approx([0.5, 0.6, 0.7, 0.8, 0.8, 0.8, 0.4, 0.4])
 
 
+@pytest.mark.slow
 def test_the_best_model_is_written_once_and_resumed_without_drift(run, tmp_path, capsys):
     path = str(tmp_path / "best.keras")
     run(f"""
@@ -240,6 +243,7 @@ def test_a_fit_on_one_rank_is_left_alone(run, capsys):
         ("on_epoch_end=lambda e, logs: logs.update(extra=1.0, text='a')", 8, 0.1),
     ],
 )
+@pytest.mark.slow
 def test_a_callback_on_rank_0_alone(run, fit, hook, steps, rate):
     found = run(f"""
 model = recipes.classifier(wrap=wrap())

@@ -41,6 +41,7 @@ def test_arrays_of_ragged_sizes(clusters, workers, rows):
 
 @pytest.mark.parametrize(("workers", "rows"), [(3, 37), long(4, 5)])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_kind_of_input(clusters, kind, workers, rows, tmp_path):
     recipes.save_as_files(*data(rows), tmp_path)
     found = clusters(workers).run(everything, kind, rows, 4, tmp_path)
@@ -59,6 +60,7 @@ def two_headed(fit, evaluate, predict, size):
 
 
 @pytest.mark.parametrize("workers", [long(1), long(2), 3, long(4)])
+@pytest.mark.slow
 def test_dicts_sample_weights_top_5_auc_and_precision(clusters, workers):
     found = clusters(workers).run(two_headed, hvdnb.fit, hvdnb.evaluate, hvdnb.predict, 4)
     model = keras.Model
@@ -97,6 +99,7 @@ def trained(case, fit, size):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_training_variants(clusters, case):
     found = clusters(3).run(trained, case, hvdnb.fit, 4)
     assert_replicas(found, trained(case, keras.Model.fit, 12))

@@ -10,6 +10,8 @@ from support import assert_healthy, listening, long
 import hvdnb
 from hvdnb import CellError
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import keras, numpy as np, tensorflow as tf
 from keras.layers import Dense

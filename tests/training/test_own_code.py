@@ -9,6 +9,8 @@ from support import notes
 
 from hvdnb import CellError
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import recipes, scipy.sparse
 from keras import layers

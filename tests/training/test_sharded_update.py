@@ -12,6 +12,8 @@ import hvdnb
 from hvdnb import CellError
 from hvdnb.worker.context import worker
 
+pytestmark = pytest.mark.slow
+
 
 def without_decayed_bias():
     optimizer = optimizers.AdamW(0.01, weight_decay=0.1, epsilon=1e-3, global_clipnorm=0.1)

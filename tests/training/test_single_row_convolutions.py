@@ -8,6 +8,8 @@ from recipes import assert_close
 
 import hvdnb
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def without_avx_512(private_registry):

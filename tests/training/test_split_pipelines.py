@@ -9,6 +9,8 @@ from support import long, notes
 
 from hvdnb.training.data import stateful_functions
 
+pytestmark = pytest.mark.slow
+
 ROWS = 38
 PRELUDE = """
 import pathlib, random, recipes

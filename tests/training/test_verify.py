@@ -4,6 +4,8 @@ import pytest
 from recipes import assert_close
 from support import assert_healthy, notes
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import random, recipes
 from keras import layers

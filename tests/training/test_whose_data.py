@@ -8,6 +8,8 @@ from support import assert_healthy, notes
 
 from hvdnb import CellError
 
+pytestmark = pytest.mark.slow
+
 ROWS = list(range(32))
 PRELUDE = """
 import pathlib, recipes

@@ -10,6 +10,8 @@ import pytest
 import hvdnb
 from hvdnb import serialization
 
+pytestmark = pytest.mark.slow
+
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
 PRELUDE = """
 import keras, numpy as np, tensorflow as tf

@@ -3,6 +3,8 @@
 import pytest
 from support import Kernel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory, private_registry):

@@ -12,6 +12,8 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator.plan import hash_seed
 from hvdnb.serialization import import_path
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("module", ["horovod.keras", "horovod.tensorflow.keras"])
 def test_the_keras_modules_collectives_take_horovods_arguments(cluster, module):

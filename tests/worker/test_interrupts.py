@@ -92,6 +92,7 @@ model.fit(np.ones((10**6, 3)), np.ones(10**6), batch_size=4)
     assert_in_time(time.monotonic() - began, 2)
 
 
+@pytest.mark.slow
 def test_where_answers_from_native_code(clusters):
     cluster = clusters(4)
     cluster.run("if r == 3: time.sleep(300)\nhvd.allreduce(t)", background=True)
@@ -103,13 +104,13 @@ def test_where_answers_from_native_code(clusters):
     assert cluster.where() == "ranks 0-3:\n  idle"
 
 
-def test_a_raw_mpi_call_is_ended_by_a_restart(cluster, capsys):
-    old = folder_of(cluster)
+def test_a_raw_mpi_call_is_ended_by_a_restart(plain, capsys):
+    old = folder_of(plain)
     with pytest.raises(ClusterError) as caught:
-        cluster.run("from mpi4py import MPI\nif r: raise KeyError('k')\nMPI.COMM_WORLD.Barrier()")
+        plain.run("from mpi4py import MPI\nif r: raise KeyError('k')\nMPI.COMM_WORLD.Barrier()")
     assert "KeyError" in str(caught.value) and "variables were lost" in str(caught.value)
     assert "rank 0 cannot be interrupted yet. In 3 s" in capsys.readouterr().err
-    assert cluster.run("'kept' in dir(), hvd.size()") == [(False, 2)] * 2
+    assert plain.run("'kept' in dir(), hvd.size()") == [(False, 2)] * 2
     assert not processes_of(old)
 
 
@@ -141,6 +142,7 @@ def test_a_native_loop_is_located_and_ended_by_a_restart(cluster):
     [("os.kill(os.getpid(), 9)", "SIGKILL"), long("import ctypes; ctypes.string_at(0)", "SIGSEGV")],
 )
 @pytest.mark.timing_bound
+@pytest.mark.slow
 def test_a_death_is_named_and_restart_works(cluster, death, words):
     began, old = time.monotonic(), folder_of(cluster)
     with pytest.raises(ClusterError, match=f"Rank 1 on {socket.gethostname()} .*{words}"):

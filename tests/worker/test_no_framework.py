@@ -34,6 +34,21 @@ def test_shard_once_and_progress(plain, tmp_path, capsys):
     assert "rows  step" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "hvd.broadcast_object('b') if r else hvd.allgather_object('g')",
+        "hvd.broadcast_object(r, root_rank=r)",
+        "hvd.broadcast_object(r, root_rank=1 - r)",
+        "hvd.allgather_object(r, name=str(r))",
+    ],
+)
+def test_calls_that_differ_between_the_ranks_are_an_error(plain, source):
+    with pytest.raises(hvdnb.CellError, match="out of step"):
+        plain.run(source)
+    assert plain.run("hvd.broadcast_object(r, 1, name='same')") == [1, 1]
+
+
 def test_large_objects_travel_between_the_ranks(plain):
     found = plain.run("hvd.broadcast_object(np.full(3_000_000, r + 1), root_rank=1).sum()")
     assert found == [6_000_000] * 2

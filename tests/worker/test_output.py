@@ -27,32 +27,32 @@ go.set(); child.join()
     assert re.search("absl::|I tensorflow/", (folder_of(cluster) / "rank-0.log").read_text())
 
 
-def test_a_flood_is_bounded_logged_and_does_not_spill(cluster, capsys):
+def test_a_flood_is_bounded_logged_and_does_not_spill(plain, capsys):
     before = psutil.Process().memory_info().rss
-    cluster.run("for i in range(200_000): print(i, 'x' * 1000)")
+    plain.run("for i in range(200_000): print(i, 'x' * 1000)")
     out, err = capsys.readouterr()
     assert len(out) < 2.1 * TEXT_LIMIT and "%hvd logs" in err
     assert psutil.Process().memory_info().rss - before < 50e6
-    assert cluster.logs(1, lines=1).endswith("199999 " + "x" * 1000)
-    assert (folder_of(cluster) / "rank-1.log").stat().st_size > 200e6
-    cluster.run("print('next')")
+    assert plain.logs(1, lines=1).endswith("199999 " + "x" * 1000)
+    assert (folder_of(plain) / "rank-1.log").stat().st_size > 200e6
+    plain.run("print('next')")
     assert tuple(capsys.readouterr()) == ("next\n", "")
 
 
-def test_one_huge_write_is_bounded(cluster, capsys):
-    cluster.run("print('x' * 50_000_000)")
+def test_one_huge_write_is_bounded(plain, capsys):
+    plain.run("print('x' * 50_000_000)")
     out, err = capsys.readouterr()
     assert len(out) <= TEXT_LIMIT + 1 and "%hvd logs" in err
 
 
-def test_displays_are_bounded(cluster, capsys):
-    cluster.run("for _ in range(80): display({'image/png': 'A' * 2**20}, raw=True)", ranks=0)
+def test_displays_are_bounded(plain, capsys):
+    plain.run("for _ in range(80): display({'image/png': 'A' * 2**20}, raw=True)", ranks=0)
     assert "cut at 64 MiB" in capsys.readouterr().err
 
 
-def test_a_thread_that_prints_between_cells_goes_to_the_log(cluster, capsys):
-    cluster.run("import threading; timer = threading.Timer(0.3, print, ['late']); timer.start()")
+def test_a_thread_that_prints_between_cells_goes_to_the_log(plain, capsys):
+    plain.run("import threading; timer = threading.Timer(0.3, print, ['late']); timer.start()")
     time.sleep(1)
-    cluster.run("pass")
+    plain.run("pass")
     assert capsys.readouterr().out == ""
-    assert cluster.logs().endswith("late")
+    assert plain.logs().endswith("late")

@@ -2,6 +2,8 @@ import pytest
 from soak import soak
 from support import long
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("workers", [2, long(4)])
 def test_a_short_soak(clusters, workers):

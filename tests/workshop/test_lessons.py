@@ -76,6 +76,7 @@ def shown(output):
     "name",
     [pytest.param(n, marks=[pytest.mark.system] * n.startswith(NEED_DEBIANS_DATA)) for n in NAMES],
 )
+@pytest.mark.slow
 def test_a_lesson_shows_what_it_teaches(name, tmp_path, monkeypatch):
     assert main(["examples", str(tmp_path)]) == 0
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "output/state"))

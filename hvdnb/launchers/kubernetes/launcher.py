@@ -133,7 +133,7 @@ class KubernetesLauncher(Launcher):
             while self._kubectl.job(self._job) and time.monotonic() < give_up_at:
                 time.sleep(0.3)
         except ClusterError as error:
-            print(f"{error}\n{self._title} is left to remove itself.", flush=True)
+            raise ClusterError(f"{error}\n{self._title} is left to remove itself.") from None
 
     def _manifest(self) -> Manifest:
         return manifests.agents_job(self._spec, self._job)

@@ -32,7 +32,7 @@ _JOB_VARIABLES = (*MASKS, "NCPUS", "OMP_NUM_THREADS")
 
 
 class _PbsLauncher(SchedulerLauncher):
-    scheduler = "PBS"
+    scheduler, cancel_command = "PBS", "qdel"
 
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
@@ -129,6 +129,13 @@ class BatchLauncher(_PbsLauncher):
         chunks = request.chunks(self._spec)
         count = chunks.number if chunks.are_scattered else 1
         return hosts_needed([Host(f"node-{n}") for n in range(1, count + 1)], self._spec)
+
+    def usable(self, host: str, topology: Topology) -> Topology:
+        if self._job:
+            return super().usable(host, topology)
+        chunks = request.chunks(self._spec)  # A dry run.
+        workers = chunks.workers if chunks.are_scattered else chunks.workers * chunks.number
+        return topology.limited_to(workers * (self._spec.threads or 1))
 
     def assumed_gpus(self) -> int:
         return self._spec.ngpus or 0

@@ -68,7 +68,7 @@ class SurroundingJob:
 
 
 class _SlurmLauncher(SchedulerLauncher):
-    scheduler = "Slurm"
+    scheduler, cancel_command = "Slurm", "scancel"
 
     def _read_status(self) -> JobStatus | None:
         return commands.status(self._job, _outside_any_job())

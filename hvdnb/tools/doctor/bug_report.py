@@ -26,8 +26,14 @@ _CLUSTERS = 3
 _LOG_BYTES = 64 * 1024
 # These are free text, in which users may pass a password.
 _HIDDEN_OPTIONS = ("env", "pod_template")
-_SECRET_NAME = r"(?i:\w*(?:token|secret|passw|credential|api_?key|access_?key|_key\b|auth|jwt)\w*)"
-_SETTINGS = re.compile(r"(HVDNB|HOROVOD|NCCL|OMPI|UCX|FI|TF|KERAS|CUDA|OMP|I_MPI)_\w+")
+_SECRET_WORDS = r"token|secret|passw|credential|api_?key|access_?key|auth|jwt|_(?:key|pass|pwd?)\b"
+_SECRET_NAME = rf"(?i:\w*(?:{_SECRET_WORDS})\w*)"
+# Terraform's variables begin like TensorFlow's.
+_SETTINGS = re.compile(
+    r"(?!TF_VAR_|TF_CLI_)(HVDNB|HOROVOD|NCCL|OMPI|UCX|FI|TF|KERAS|CUDA|OMP|I_MPI)_\w+"
+)
+# Numbers, words, lists and paths. Anything else, such as JSON or a URL, may hold a password.
+_PLAIN_VALUE = re.compile(r"(?!.*://)[\w.,:/^=+-]*")
 
 
 def check_destination(path: Path) -> None:
@@ -53,6 +59,7 @@ def write_bug_report(path: Path, findings: DoctorReport) -> str:
     for record in reversed(records[-_CLUSTERS:]):
         sections += _about_cluster(record)
     text = "\n\n".join([_TITLE, *(f"## {title}\n{body.strip()}" for title, body in sections)])
+    text = hide(text, [word for record in records for word in _free_arguments(record.spec)])
     try:
         write_privately(path.resolve(), _without_secrets(redact(text, *records)) + "\n")
     except OSError as error:
@@ -65,7 +72,11 @@ def _about_this_host(findings: DoctorReport) -> Iterator[tuple[str, str]]:
     yield "Doctor", findings.as_text()
     packages = {f"{each.name}=={each.version}" for each in metadata.distributions()}
     yield "Packages", "\n".join(sorted(packages, key=str.lower))
-    settings = (f"{k}={v}" for k, v in sorted(os.environ.items()) if _SETTINGS.fullmatch(k))
+    settings = (
+        f"{name}={value if _PLAIN_VALUE.fullmatch(value) else HIDDEN}"
+        for name, value in sorted(os.environ.items())
+        if _SETTINGS.fullmatch(name)
+    )
     yield "Settings in the environment", "\n".join(settings)
     if setups := sorted(environment_folder().glob("logs/setup-*.log")):
         yield f"The last setup: {setups[-1].name}", read_end(setups[-1], _LOG_BYTES // 8)[0]
@@ -82,8 +93,12 @@ def _about_cluster(record: Record) -> Iterator[tuple[str, str]]:
     yield f"Cluster {record.name}", "\n".join(lines)
     for name in (LOG_FILE, LAUNCH_LOG):
         text = read_end(record.folder / name, _LOG_BYTES)[0]
-        kept = [line for line in text.splitlines() if not line.startswith(LINE_START)]
-        yield f"Cluster {record.name}: {name}", "\n".join(kept)
+        yield f"Cluster {record.name}: {name}", "\n".join(filter(_is_wanted, text.splitlines()))
+
+
+def _is_wanted(line: str) -> bool:
+    # The controller logs an error for ipykernel's greeting, which is harmless.
+    return not line.startswith(LINE_START) and "iopub_welcome" not in line
 
 
 def _options(spec: ClusterSpec) -> Iterator[str]:
@@ -94,7 +109,16 @@ def _options(spec: ClusterSpec) -> Iterator[str]:
             yield f"{name}: {HIDDEN if is_hidden else value}"
 
 
+def _free_arguments(spec: ClusterSpec) -> Iterator[str]:
+    """A command that refuses one of them may repeat it, whole or in part."""
+    for name in OPTIONS:
+        if name.endswith("_args"):
+            for word in getattr(spec, name):
+                yield from (word, *re.split("[=,]", word)[1:])
+
+
 def _without_secrets(text: str) -> str:
     own = [value for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name)]
-    text = re.sub(r"://[^/\s]*@", f"://{HIDDEN}@", hide(text, own))
+    text = re.sub(r"://\S*@", f"://{HIDDEN}@", hide(text, own))
+    text = re.sub(r"(://[^\s?]*\?)\S+", rf"\1{HIDDEN}", text)  # A signed URL's query.
     return re.sub(rf"\b({_SECRET_NAME}=)(?!=)\S+", rf"\1{HIDDEN}", text)

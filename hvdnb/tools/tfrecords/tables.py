@@ -1,5 +1,6 @@
 """Text files as editors and spreadsheets save them, cut into lines and cells."""
 
+import codecs
 import csv
 import re
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from bs4 import UnicodeDammit
 from hvdnb.errors import UsageError
 from hvdnb.tools.tfrecords.folders import IMAGE_SUFFIX, composed
 
+_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 DELIMITERS = ",;\t|"
 _NAME_FIRST = re.compile(rf'"?(.*?{IMAGE_SUFFIX})"?[\s:]+"?(.*?)"?')
 _NAME_LAST = re.compile(rf'"?(.*?)"?\s+"?(\S+{IMAGE_SUFFIX})"?')
@@ -58,15 +60,19 @@ def read_lines(file: TextFile, note: Callable[[str], None]) -> list[Line]:
     # DOS tools end a file with Ctrl-Z, and joined files have byte-order marks inside.
     text = re.sub("[\x1a\ufeff\u200b]", "", composed(text)).replace("\xa0", " ")
     lines = [Line(*pair) for pair in enumerate(re.split(r"\r\n|\r|\n", text), start=1)]
-    return [line for line in lines if line.text.strip(f'{DELIMITERS}" ')]
+    if not (lines := [line for line in lines if line.text.strip(f'{DELIMITERS}" ')]):
+        raise UsageError(f"{path} is empty. Check the path, and that the file was saved.")
+    return lines
 
 
 def _decode(file: TextFile, note: Callable[[str], None]) -> str:
     data = file.path.read_bytes()
     if file.encoding:
         return data.decode(file.encoding)
+    if data in _EMPTY:
+        return ""
     found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    if data and not (found.original_encoding or "").startswith("utf"):
+    if not (found.original_encoding or "").startswith("utf"):
         note(
             f"{file.path} is not UTF-8, and was read as {found.original_encoding}. If names come "
             "out wrong, give its encoding, such as --encoding shift_jis."
