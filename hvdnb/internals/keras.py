@@ -28,7 +28,7 @@ KERAS = Library(
             "_use_cached_eval_dataset"
         ),
         "keras.Layer": (
-            "_called _flatten_layers _inbound_nodes _keras_mask _loss_ids _losses "
+            "_called _flatten_layers _inbound_nodes _loss_ids _losses "
             "_losses_override _outbound_nodes _trainable"
         ),
         "keras.Function": "_keras_history _nodes _nodes_by_depth",
@@ -45,6 +45,7 @@ KERAS = Library(
         "keras.optimizers.Adam": "_momentums _velocities",
         "keras.utils.PyDataset": "_workers",
         "keras.src.backend.common.global_state": "get_global_attribute set_global_attribute",
+        "keras.src.backend.common.masking": "_keras_mask",
         "keras.src.trainers.compile_utils.CompileLoss": "_user_loss_weights",
         "keras.src.trainers.compile_utils.CompileMetrics": "_user_metrics _user_weighted_metrics",
         "keras.src.utils.tracking.Tracker": "stored_ids",
