@@ -1,5 +1,6 @@
 """The PBS launcher, with stand-ins for PBS's commands and real workers on the test bed's nodes."""
 
+import threading
 import time
 from pathlib import Path
 
@@ -125,9 +126,24 @@ def test_a_new_job_serves_a_restart_and_ends_at_its_time_limit(pbs):
     assert f"PBS job {job.name} reached its time limit" in error
 
 
+def give_up_when_queued(pbs):
+    def reason_is_known():
+        states = Path(pbs.variables["XDG_STATE_HOME"]).glob("hvdnb/clusters/*/state.json")
+        return any("is queued" in file.read_text() for file in set(states) - earlier)
+
+    def interrupt():
+        eventually(reason_is_known, 30)
+        time.sleep(1)  # For the notebook to show it.
+        pbs.manager.interrupt_kernel()
+
+    earlier = set(Path(pbs.variables["XDG_STATE_HOME"]).glob("hvdnb/clusters/*/state.json"))
+    threading.Thread(target=interrupt).start()
+    return pbs.run("%hvd start --queue closed --framework none")
+
+
 @pytest.mark.system
 def test_a_queued_job_shows_its_reason_and_a_refused_one_its_words(pbs):
-    outcome = pbs.run("%hvd start --queue closed --framework none", interrupt_after=2)
+    outcome = give_up_when_queued(pbs)
     assert "is queued (Not Running: Queue not started.)" in str(outcome.timed)
     assert "given up" in outcome.error and not pbs.jobs()
     assert "qsub: Unknown queue" in pbs.run("%hvd start --queue nope --framework none").error
@@ -139,7 +155,7 @@ def test_a_queued_job_shows_its_reason_and_a_refused_one_its_words(pbs):
 def test_a_job_that_cannot_be_deleted_is_named(pbs, hosts):
     (down := hosts.shared / "pbs" / "down").touch()
     try:
-        outcome = pbs.run("%hvd start --queue closed --framework none", interrupt_after=4)
+        outcome = give_up_when_queued(pbs)
     finally:
         down.unlink()
     (job,) = pbs.jobs()

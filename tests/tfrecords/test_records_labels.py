@@ -50,7 +50,7 @@ def test_every_spelling_gives_the_same_labels(tmp_path, content):
     [
         ("cat\ndog\n", "has 2 labels .* there are 3"),
         ("label\ncat\ndog\n", "has 2 labels"),
-        ("", "has 0 labels"),
+        ("", "is empty"),
         ("x.jpg,cat\ny.jpg,cat\nz.jpg,dog\n", "No line .* gives a label"),
         ("x,cat\ny,cat\nz,dog\n", "No line .* gives a label"),
         ("b.JPEG,cat\nb.JPEG,dog\n", "line 2: b.JPEG is labelled 'dog' here and 'cat' above"),

@@ -31,15 +31,14 @@ def download(
     from unearth import PackageFinder
 
     settings, failures = configured_indexes(), []
-    kind: dict[str, Any] = {
-        "only_binary" if destination.suffix == ".whl" else "no_binary": [":all:"]
-    }
+    kind = "only_binary" if destination.suffix == ".whl" else "no_binary"
     places = [("find_links", place) for place in settings.find_links]
     places += [("index_urls", place) for place in settings.indexes()]
     for role, place in places:
         try:
             with _client(settings, place) as client:
-                finder = PackageFinder(client, **(kind | {role: [place]}))
+                arguments: dict[str, Any] = {role: [place], kind: [":all:"]}
+                finder = PackageFinder(client, **arguments)
                 if not (best := finder.find_best_match(requirement).best):
                     raise ValueError("it lists no suitable file, or refuses the request")
                 _save(client, best.link, destination, sha256)
