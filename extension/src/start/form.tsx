@@ -47,7 +47,8 @@ export function StartForm({ draft, replaced }: { draft: Draft; replaced: string 
 function Field({ option, draft }: { option: OptionView; draft: Draft }) {
   const id = `hvdnb-option-${option.name}`;
   const help =
-    option.help.replace(/^(Slurm|PBS|Kubernetes): |`/g, '') + (option.repeats ? ', one a line' : '');
+    option.help.replace(/^(Slurm|PBS|Kubernetes): |`/g, '') +
+    (option.repeats ? ', one a line' : '');
   return (
     <div className="hvdnb-field">
       <label htmlFor={id}>
