@@ -3,6 +3,8 @@
 import os
 import socket
 import sys
+import time
+from itertools import cycle
 from pathlib import Path
 
 import zmq
@@ -17,31 +19,46 @@ from hvdnb.protocol.codec import PROTOCOL_VERSION
 from hvdnb.system.processes import adopt_orphans
 
 _HEAD_START_MILLISECONDS = 300
-_PATIENCE_MILLISECONDS = 15_000
+_PAUSE_MILLISECONDS = 1000
+# Earlier calls stay open, since a slow line may still answer.
+_OPEN_CALLS = 50
 
 
 def _call_coordinator(ticket: Ticket, name: str) -> tuple[zmq.Socket, str, Welcome]:
-    """Tries all of the coordinator's addresses, each with a head start on the next."""
+    """Tries all of the coordinator's addresses, each with a head start on the next.
+
+    Then it tries them again: a network policy refuses a new pod until it has learnt of it.
+    """
     if ticket.coordinator_host == socket.gethostname():
         addresses = list(ticket.ports)
     else:  # An address that both hosts have, as docker0's, leads nowhere.
         own = {LOOPBACK, *(address.partition("/")[0] for address in local_interfaces())}
         addresses = [address for address in ticket.ports if address not in own]
-    poller, calls = zmq.Poller(), {}
-    for address in addresses:
+    poller = zmq.Poller()
+    calls: dict[zmq.Socket, str] = {}
+    give_up_at = time.monotonic() + ticket.patience
+    for address in cycle(addresses):
+        if time.monotonic() > give_up_at:
+            break
+        if len(calls) == _OPEN_CALLS:
+            oldest = next(iter(calls))
+            poller.unregister(oldest)
+            oldest.close()
+            del calls[oldest]
         call = ticket.connect(address)
         calls[call] = address
         call.send_string(codec.encode(Knock(PROTOCOL_VERSION)))
         poller.register(call, zmq.POLLIN)
         is_last = address == addresses[-1]
-        for line, _ in poller.poll(_PATIENCE_MILLISECONDS if is_last else _HEAD_START_MILLISECONDS):
+        for line, _ in poller.poll(_PAUSE_MILLISECONDS if is_last else _HEAD_START_MILLISECONDS):
             for other in calls.keys() - {line}:
                 other.close()
             return line, calls[line], codec.decode(line.recv(), Welcome)
     print(
         f"{name} cannot connect to the notebook's host, {ticket.coordinator_host}, at "
         f"{', '.join(addresses) or 'any address'}. Let the firewall accept the hosts' connections, "
-        "choose another network with --interface, or run the notebook on one of the hosts.",
+        "name the ports that it accepts with --ports, choose another network with --interface, "
+        "or run the notebook on one of the hosts.",
         file=sys.stderr,
     )
     sys.exit(UNREACHABLE_STATUS)

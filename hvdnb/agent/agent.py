@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-import sysconfig
 import time
 import traceback
 from collections.abc import Iterator
@@ -34,6 +33,7 @@ from hvdnb.system.logs import LOG_FILE, log, log_to_folder
 from hvdnb.system.processes import kill_descendants
 from hvdnb.toolchain.mpi.guard import guard_settings
 from hvdnb.toolchain.mpi.mpiexec import outside_any_job
+from hvdnb.toolchain.mpi.parameters import network_parameters
 
 _POLL_MILLISECONDS = 500
 _EXIT_SECONDS = 2.0
@@ -143,15 +143,22 @@ class Agent:
                 f"{os.getcwd()}, without the files beside the notebook."
             )
         self._spec = welcome.spec
-        own = sysconfig.get_python_version()
-        if (notebooks := welcome.python) != own and not self._spec.container:
+        if self._spec.uses_kubernetes:
+            make_up_user(self._folder)
+        inventory = survey(self._spec, self._folder, address, self._output_of)
+        own = (inventory.container_software or inventory.software).python_version
+        if own and (notebooks := welcome.python) != own:
             notes.append(
                 f"The workers have Python {own}, and the notebook has {notebooks}. Cells work, but "
                 "functions and classes sent between them may crash. Use the same version."
             )
-        if self._spec.uses_kubernetes:
-            make_up_user(self._folder)
-        inventory = survey(self._spec, self._folder, address, self._output_of)
+        if welcome.is_remote:
+            parameters = network_parameters(inventory.software.mpi)
+            inventory = replace(inventory, mpi_parameters=parameters)
+            if self._spec.interface and "btl_tcp_if_exclude" in parameters:
+                notes.append(
+                    f"On {self._name}, Open MPI follows your btl_tcp_if_exclude, not --interface."
+                )
         if not guard_settings():
             notes.append(
                 f"On {self._name} the MPI launcher's ports are open to other users and hosts. "

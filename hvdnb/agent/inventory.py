@@ -2,7 +2,8 @@
 
 import socket
 import sys
-from dataclasses import dataclass
+import sysconfig
+from dataclasses import dataclass, field
 from importlib import metadata
 from ipaddress import IPv4Interface
 from pathlib import Path
@@ -27,12 +28,14 @@ class Software:
     has_horovod: bool
     mpi: Mpi
     protocol: int = 1
+    python_version: str = ""
 
     @classmethod
     def here(cls, mpiexec: str | None) -> "Software":
         has_horovod = installed_horovod() is not None
         mpi = find_mpi(mpiexec)
-        return cls(metadata.version("hvdnb"), sys.executable, has_horovod, mpi, PROTOCOL_VERSION)
+        release, python = metadata.version("hvdnb"), sysconfig.get_python_version()
+        return cls(release, sys.executable, has_horovod, mpi, PROTOCOL_VERSION, python)
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Inventory:
     # The command that enters the container, and what is in there.
     container: list[str]
     container_software: Software | None
+    # Open MPI's parameters for choosing a network that are set there.
+    mpi_parameters: list[str] = field(default_factory=list)
 
 
 def local_interfaces() -> dict[str, str]:

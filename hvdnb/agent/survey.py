@@ -81,7 +81,13 @@ def _software_inside(
             return codec.decode(line.removeprefix(SOFTWARE_LINE), Software)
     words = re.sub(r"\x1b\[[0-9;]*m", "", output).strip()[-1500:]
     if not re.search(rf"Traceback|No module named|{re.escape(container[-1])}", words):
-        raise ClusterError(f"Apptainer fails:\n{words}\nTry --container-args=--userns.")
+        remedy = "Try --container-args=--userns."
+        if "://" in str(spec.container):
+            remedy += (
+                f" On a host without the internet, give the file that `apptainer pull "
+                f"{spec.container}` makes elsewhere."
+            )
+        raise ClusterError(f"Apptainer fails:\n{words}\n{remedy}")
     raise ClusterError(
         f"{container[-1]} cannot run hvdnb in {spec.container}:\n{words}\n"
         "The image needs hvdnb and its MPI; --python names the interpreter that has them. To use "

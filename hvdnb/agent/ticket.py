@@ -1,6 +1,7 @@
 """How an agent or a notebook reaches the coordinator: JSON over ZeroMQ, encrypted with CURVE."""
 
 import os
+from typing import NamedTuple
 
 import zmq
 from msgspec import Struct, field
@@ -16,6 +17,14 @@ LOOPBACK = "127.0.0.1"
 SILENCE_SECONDS = 20
 # The exit status of an agent that cannot reach the coordinator.
 UNREACHABLE_STATUS = os.EX_UNAVAILABLE
+LEAST_PATIENCE_SECONDS = 15.0
+
+
+class Rendezvous(NamedTuple):
+    """The coordinator's key and port, where agents start by themselves and cannot be told."""
+
+    secret_key: str
+    port: int
 
 
 class Ticket(Struct, frozen=True):
@@ -27,6 +36,8 @@ class Ticket(Struct, frozen=True):
     ports: dict[str, int]
     # What the launcher calls the agent's host, unless the scheduler says so itself.
     name: str | None = None
+    # For how many seconds an agent calls.
+    patience: float = LEAST_PATIENCE_SECONDS
 
     def encode(self) -> str:
         return codec.encode(self)

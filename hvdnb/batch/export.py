@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from hvdnb.batch import kubeflow, sbatch
+from hvdnb.batch import indexed_job, kubeflow, pods, sbatch
 from hvdnb.batch.cells import read_notebook
 from hvdnb.batch.resources import Resources, size_notes
 from hvdnb.batch.script import write_script
@@ -16,7 +16,13 @@ from hvdnb.config.spec import OPTIONS
 from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError
 
-LAUNCHERS = {"script": None, "sbatch": "slurm", "mpijob": "kubernetes", "tfjob": "kubernetes"}
+LAUNCHERS = {
+    "script": None,
+    "sbatch": "slurm",
+    "job": "kubernetes",
+    "mpijob": "kubernetes",
+    "tfjob": "kubernetes",
+}
 
 
 def export(
@@ -45,12 +51,17 @@ def export(
         return script(OPTIONS), notes
     if target == "sbatch":
         text = script(sbatch.START_OPTIONS)
+        notes += sbatch.override_notes(resources.spec)
         return sbatch.write_sbatch(text, resources, name, max_restarts), notes
-    resources = kubeflow.with_threads(resources)
+    resources = pods.with_threads(resources)
+    if target == "job":
+        notes.append("the file holds the key to the job's workers. Keep it to yourself.")
+        text = script(indexed_job.START_OPTIONS)
+        return indexed_job.write_job(text, resources, name, max_restarts), notes
     if target == "tfjob" and resources.spec.strategy == "tf":
         kubeflow.refuse_horovod(translation.steps)
     write = kubeflow.write_tfjob if target == "tfjob" else kubeflow.write_mpijob
-    return write(script(kubeflow.START_OPTIONS), resources, name, max_restarts), notes
+    return write(script(pods.START_OPTIONS), resources, name, max_restarts), notes
 
 
 def _check_ranks(steps: Sequence[ScriptStep], size: int | None) -> None:

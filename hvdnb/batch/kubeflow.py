@@ -1,29 +1,33 @@
-"""An MPIJob or a TFJob for Kubeflow's operators, with the exported script in a ConfigMap."""
+"""An MPIJob or a TFJob for Kubeflow's operators."""
 
 import ast
 import math
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
-import yaml
-
-from hvdnb.batch.resources import RANK_OPTIONS, Resources
+from hvdnb.batch import pods
+from hvdnb.batch.resources import Resources
 from hvdnb.batch.steps import ScriptStep, refuse
 from hvdnb.errors import UsageError
 from hvdnb.launchers.kubernetes.manifests import (
     Manifest,
-    cpus_per_pod,
-    worker_pod,
     workers_per_pod,
 )
 
-START_OPTIONS = ("workers", *RANK_OPTIONS)
-_FOLDER, _FILE = "/etc/hvdnb-job", "job.py"
-_LARGEST_SCRIPT = 1000 * 1024  # A ConfigMap holds 1 MiB.
 _KEYS = "/etc/hvdnb-ssh"
 _SSH_PORT = 2222
+_HOSTFILE = "/etc/mpi/hostfile"
+# A ready pod's name can take a while to reach the cluster's DNS.
+_AWAIT_NAMES = (
+    f"tries=0; for host in $(cut -d' ' -f1 {_HOSTFILE}); do "
+    'until getent hosts "$host" >/dev/null || [ $((tries += 1)) -gt 120 ]; do sleep 1; done; '
+    'done; exec "$@"'
+)
+# A quota refuses a pod that names none.
+_LAUNCHER_RESOURCES = {
+    "requests": {"cpu": "100m", "memory": "256Mi"},
+    "limits": {"cpu": "1", "memory": "1Gi"},
+}
 _TF_PORT = 2222
 # All of `hvd` that has a meaning without MPI.
 _HVD_WITHOUT_MPI = ("init", "rank", "size", "local_rank", "local_size")
@@ -41,8 +45,9 @@ def write_mpijob(script: str, resources: Resources, name: str, max_restarts: int
         PidFile="none",
     )]  # fmt: skip
     shell = f'exec {shlex.join(server)} -o "SetEnv=PATH=$PATH"'
-    worker = _pod(resources, name, ["sh", "-c", shell], "worker")
+    worker = pods.script_pod(resources, name, ["sh", "-c", shell], "worker")
     container = worker["spec"]["containers"][0]
+    _let_sshd_run(worker["spec"], container)
     container.setdefault("readinessProbe", {"tcpSocket": {"port": _SSH_PORT}, "periodSeconds": 2})
     if "envFrom" in container:
         raise UsageError(
@@ -55,13 +60,16 @@ def write_mpijob(script: str, resources: Resources, name: str, max_restarts: int
     )]  # fmt: skip
     variables = ["PATH", "LD_LIBRARY_PATH", *(entry["name"] for entry in container.get("env", []))]
     # The operator's own settings have the names of Open MPI 4, which version 5 does not read.
-    command = [spec.mpiexec or "mpiexec", "-n", str(size), "--hostfile", "/etc/mpi/hostfile"]
+    command = ["sh", "-c", _AWAIT_NAMES, "hvdnb"]
+    command += [spec.mpiexec or "mpiexec", "-n", str(size), "--hostfile", _HOSTFILE]
     command += ["--map-by", "slot", "--bind-to", "none"]
     command += [word for variable in dict.fromkeys(variables) for word in ("-x", variable)]
     command += ["--prtemca", "plm_ssh_args", " ".join(client)]
     command += ["--prtemca", "prte_keep_fqdn_hostnames", "1"]
-    launcher = _pod(resources, name, [*command, *spec.mpi_args, *_python(resources)], "launcher")
-    launcher["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "100m"}}
+    launcher = pods.script_pod(
+        resources, name, [*command, *spec.mpi_args, *_python(resources)], "launcher"
+    )
+    launcher["spec"]["containers"][0]["resources"] = _LAUNCHER_RESOURCES
     job = {
         "slotsPerWorker": slots,
         "sshAuthMountPath": _KEYS,
@@ -69,10 +77,14 @@ def write_mpijob(script: str, resources: Resources, name: str, max_restarts: int
         "runPolicy": {"cleanPodPolicy": "Running", "backoffLimit": max_restarts},
         "mpiReplicaSpecs": {
             "Launcher": _replicas(1, launcher),
-            "Worker": _replicas(math.ceil(size / slots), worker),
+            # The operator does not replace a worker that has failed, as out of memory.
+            "Worker": _replicas(
+                math.ceil(size / slots), worker, "OnFailure" if max_restarts else "Never"
+            ),
         },
     }
-    return _documents(script, resources, name, "kubeflow.org/v2beta1", "MPIJob", job)
+    mpijob = {"apiVersion": "kubeflow.org/v2beta1", "kind": "MPIJob", "spec": job}
+    return pods.documents(script, resources, name, [mpijob])
 
 
 def write_tfjob(script: str, resources: Resources, name: str, max_restarts: int) -> str:
@@ -86,20 +98,19 @@ def write_tfjob(script: str, resources: Resources, name: str, max_restarts: int)
     if max_restarts:
         raise UsageError("A TFJob restarts single pods, which a strategy does not survive. "
                          "Leave --max-restarts out.")  # fmt: skip
-    pod = _pod(resources, name, _python(resources), "tensorflow")
+    pod = pods.script_pod(resources, name, _python(resources), "tensorflow")
     container = pod["spec"]["containers"][0]
     container.setdefault("ports", []).append({"name": "tfjob-port", "containerPort": _TF_PORT})
     if size == 1:  # The operator then sets none.
         container.setdefault("env", []).append({"name": "TF_CONFIG", "value": "{}"})
-    job = {"successPolicy": "AllWorkers", "tfReplicaSpecs": {"Worker": _replicas(size, pod)}}
-    return _documents(script, resources, name, "kubeflow.org/v1", "TFJob", job)
-
-
-def with_threads(resources: Resources) -> Resources:
-    """A pod sees all of its node's cores. Pinned, neighbouring pods would take the same ones."""
-    spec = resources.spec
-    threads = spec.threads or max(1, int(cpus_per_pod(spec) // workers_per_pod(spec)))
-    return replace(resources, spec=replace(spec, threads=threads, no_bind=True))
+    job = {
+        "successPolicy": "AllWorkers",
+        # By default the other pods would go on waiting for one that has failed.
+        "runPolicy": {"cleanPodPolicy": "Running"},
+        "tfReplicaSpecs": {"Worker": _replicas(size, pod)},
+    }
+    tfjob = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "spec": job}
+    return pods.documents(script, resources, name, [tfjob])
 
 
 def refuse_horovod(steps: Sequence[ScriptStep]) -> None:
@@ -131,57 +142,26 @@ def _size(resources: Resources) -> int:
 
 
 def _python(resources: Resources) -> list[str]:
-    return [resources.spec.python or "python3", f"{_FOLDER}/{_FILE}"]
+    return [resources.spec.python or "python3", pods.SCRIPT]
 
 
 def _ssh_options(**options: str) -> list[str]:
     return [word for key, value in options.items() for word in ("-o", f"{key}={value}")]
 
 
-def _pod(resources: Resources, name: str, command: list[str], container_name: str) -> Manifest:
-    template = worker_pod(resources.spec, command, resources.spec.environment, container_name)
-    container = template["spec"]["containers"][0]
-    defined = {entry.get("name") for entry in container.get("env", [])}
-    for variable in resources.inherited:
-        if variable not in defined and "envFrom" not in container:
-            raise UsageError(
-                f"--env {variable} has no value that a manifest could hold. Define it in "
-                f"--pod-template, from a Secret, or give it as --env {variable}=VALUE."
-            )
-    template["spec"]["volumes"].append({"name": "hvdnb-job", "configMap": {"name": _map(name)}})
-    container["volumeMounts"].append({"name": "hvdnb-job", "mountPath": _FOLDER, "readOnly": True})
-    return template
+def _let_sshd_run(pod: Manifest, container: Manifest) -> None:
+    security = container["securityContext"]
+    if security.get("runAsUser", pod["securityContext"].get("runAsUser")) == 0:
+        raise UsageError(
+            "As root, an MPIJob's sshd would refuse the operator's key. Take runAsUser: 0 out of "
+            "--pod-template, or use --to job."
+        )
+    # The operator's own images mark sshd as needing it, and Linux then refuses to run it without.
+    if "capabilities" in security:
+        added = security["capabilities"].setdefault("add", [])
+        if "NET_BIND_SERVICE" not in added:
+            added.append("NET_BIND_SERVICE")
 
 
-def _map(name: str) -> str:
-    return f"{name}-script"
-
-
-def _replicas(count: int, template: Manifest) -> Manifest:
-    return {"replicas": count, "restartPolicy": "Never", "template": template}
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
-
-
-def _documents(
-    script: str, resources: Resources, name: str, version: str, kind: str, job: Manifest
-) -> str:
-    if len(script.encode()) > _LARGEST_SCRIPT:
-        raise UsageError("The code is over the 1 MiB of a ConfigMap. Move its data to a volume.")
-    place = {"namespace": resources.spec.namespace} if resources.spec.namespace else {}
-    documents = [
-        {
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": {"name": _map(name), **place},
-            "data": {_FILE: script},
-        },
-        {"apiVersion": version, "kind": kind, "metadata": {"name": name, **place}, "spec": job},
-    ]
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def _replicas(count: int, template: Manifest, restart_policy: str = "Never") -> Manifest:
+    return {"replicas": count, "restartPolicy": restart_policy, "template": template}

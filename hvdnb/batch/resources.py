@@ -62,7 +62,9 @@ class Resources:
         if launcher and above.setdefault("launcher", launcher) != launcher:
             raise UsageError(f"This kind of job is for {launcher}. Leave --launcher out.")
         if launcher == "slurm" and "image" in above:
-            raise UsageError("--image is for --to mpijob or tfjob. Under Slurm, use --container.")
+            raise UsageError(
+                "--image is for --to job, mpijob or tfjob. Under Slurm, use --container."
+            )
         with chdir(folder):
             below = parse_options(line)
         spec = ClusterSpec.from_options(below, above)
@@ -91,6 +93,8 @@ class Resources:
             return True
         if name in ("gpus", "cpus"):
             return format_indices(value) or "none"
+        if name == "ports":
+            return f"{value[0]}-{value[1]}"
         if name == "hosts":
             return ",".join(f"{h.address}:{h.slots}" if h.slots else h.address for h in value)
         if name.endswith("_args"):

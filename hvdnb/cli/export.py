@@ -12,7 +12,7 @@ from hvdnb.cli.job_options import add_job_options, job_options
 from hvdnb.errors import UsageError
 
 _SUFFIX_KINDS = dict.fromkeys([".sbatch", ".slurm", ".sh"], "sbatch")
-_SUFFIX_KINDS |= dict.fromkeys([".yaml", ".yml"], "mpijob or --to tfjob")
+_SUFFIX_KINDS |= dict.fromkeys([".yaml", ".yml"], "job, --to mpijob or --to tfjob")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,14 @@ from platformdirs import user_state_path
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import format_duration
-from hvdnb.coordinator.state import LEFT_BEHIND, RESTART_SIGNAL, State, Successor
+from hvdnb.coordinator.state import (
+    HEARTBEAT_FILE,
+    HEARTBEAT_SECONDS,
+    LEFT_BEHIND,
+    RESTART_SIGNAL,
+    State,
+    Successor,
+)
 from hvdnb.errors import ClusterError, EndReason, UsageError, suggestion
 from hvdnb.protocol.endings import END_FILE, Ending
 from hvdnb.system.files import write_privately
@@ -31,6 +38,8 @@ _RECORD_FILE = "cluster.json"
 _COORDINATOR_KEY = "keeper"  # As format 1 names it.
 _KEEP_LOGS_SECONDS = 7 * 86400
 _KEEP_LOGS_OF = 20
+# Generous, since the hosts' clocks may differ.
+_SILENT_SECONDS = 10 * HEARTBEAT_SECONDS
 # A busy Slurm can take most of this to cancel a job.
 _STOP_SECONDS = 90
 
@@ -66,9 +75,17 @@ class Record:
         """A home folder may be shared with other hosts, whose process ids mean nothing here."""
         return self.host == socket.gethostname()
 
+    def has_lost_coordinator(self) -> bool:
+        if self.is_here:
+            return not self.coordinator.is_alive()
+        try:
+            return (self.folder / HEARTBEAT_FILE).stat().st_mtime < time.time() - _SILENT_SECONDS
+        except OSError:  # An earlier release's does not beat.
+            return (self.folder / END_FILE).exists()
+
     def ending(self) -> Ending | None:
         """None while it runs."""
-        is_lost = self.is_here and not self.coordinator.is_alive()
+        is_lost = self.has_lost_coordinator()
         ending = Ending.read(self.folder)
         if is_lost and not ending:
             return Ending(EndReason.FAILED, "The workers' coordinator process has ended.")
@@ -94,7 +111,7 @@ class Record:
 
     def held_until(self) -> float | None:
         """For workers that have ended: the Unix time until which their hosts are kept."""
-        if Successor.was_taken(self.folder) or (self.is_here and not self.coordinator.is_alive()):
+        if Successor.was_taken(self.folder) or self.has_lost_coordinator():
             return None
         return self.state().held_until
 
@@ -212,27 +229,31 @@ def check_name_is_free(name: str | None) -> None:
 @contextmanager
 def claim(folder: Path, name: str | None) -> Iterator[str]:
     """Creates the folder and yields a free name, which nobody else can take inside the block."""
+    lock = FileLock(_root() / "lock")
     try:
-        _root().mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = FileLock(_root() / "lock")
-        lock.acquire()
-    except OSError as error:
-        raise ClusterError(
-            f"{_root()} cannot be written ({error}). Set XDG_STATE_HOME to a folder of yours."
-        ) from None
-    try:
+        with suppress(OSError):  # Some home folders have no locks, and this one only guards a name.
+            _root().mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock.acquire()
         check_name_is_free(name)
         _prune()
-        folder.mkdir(mode=0o700)
+        _make(folder)
         yield name or f"hvd-{folder.name[-6:]}"
     finally:
         lock.release()
 
 
+def _make(folder: Path) -> None:
+    try:
+        _root().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700)
+    except OSError as error:
+        raise ClusterError(
+            f"{_root()} cannot be written ({error}). Set XDG_STATE_HOME to a folder of yours."
+        ) from None
+
+
 def _prune() -> None:
-    ended = [
-        record for record in all_records() if record.is_here and not record.coordinator.is_alive()
-    ]
+    ended = [record for record in all_records() if record.has_lost_coordinator()]
     for age, record in enumerate(reversed(ended)):
         if age >= _KEEP_LOGS_OF or record.started < time.time() - _KEEP_LOGS_SECONDS:
             shutil.rmtree(record.folder, ignore_errors=True)

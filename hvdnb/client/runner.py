@@ -59,6 +59,8 @@ class Runner:
             raise UsageError(
                 "Another notebook is running a cell on these workers. Try again when it is done."
             ) from None
+        except OSError:
+            pass  # Some home folders have no locks. The manual says what that costs.
 
     def end_turn(self) -> None:
         with suppress(OSError, ValueError):

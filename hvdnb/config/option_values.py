@@ -9,6 +9,8 @@ from typing import Any
 from hvdnb.config.values import parse_indices
 from hvdnb.errors import UsageError, suggestion
 
+_FEWEST_PORTS = 20
+
 
 def parse_switch(value: object) -> bool:
     if not isinstance(value, bool):
@@ -31,6 +33,19 @@ def parse_seed(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", str(value).strip()) or int(str(value)) >= 2**32:
         raise UsageError(f"{value!r} is not a seed. Give a whole number from 0 to {2**32 - 1}.")
     return int(str(value))
+
+
+def parse_ports(value: Any) -> tuple[int, int]:
+    text = "-".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    match = re.fullmatch(r"\s*([0-9]{1,5})\s*[-:]\s*([0-9]{1,5})\s*", text)
+    first, last = (int(match[1]), int(match[2])) if match else (0, 0)
+    if not 1024 <= first <= last <= 65535:
+        raise UsageError(
+            f"{value!r} is not a range of ports from 1024 to 65535. Write it like 40000-40100."
+        )
+    if last - first + 1 < _FEWEST_PORTS:
+        raise UsageError(f"{value!r} is too narrow. Give {_FEWEST_PORTS} ports or more.")
+    return first, last
 
 
 def one_of(*choices: str) -> Callable[[object], str]:

@@ -15,6 +15,7 @@ from hvdnb.config.option_values import (
     parse_image,
     parse_mounts,
     parse_name,
+    parse_ports,
     parse_program,
     parse_seed,
     parse_text,
@@ -52,6 +53,9 @@ class _PlacementOptions(Options):
         None, one_of(*LAUNCHERS), "|".join(LAUNCHERS), "where the workers run", is_common=True
     )
     interface: str | None = option(None, parse_text, "NIC", "network interface between the hosts")
+    ports: tuple[int, int] | None = option(
+        None, parse_ports, "40000-40100", "the TCP ports that may be opened to other hosts"
+    )
     connect_timeout: float = option(60.0, parse_duration, "60s", "how long to retry a host")
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from hvdnb.coordinator.allocation import Allocation, write_output_to
 from hvdnb.coordinator.state import ClusterRequest
+from hvdnb.errors import HvdnbError
 from hvdnb.protocol import codec
+from hvdnb.protocol.endings import Ending
 from hvdnb.system.processes import ProcessId
 
 
@@ -18,7 +20,12 @@ def main() -> None:
         print(codec.encode(ProcessId.of(child)))
         return
     write_output_to(folder)
-    Allocation(folder, request).run()
+    try:
+        allocation = Allocation(folder, request)
+    except HvdnbError as error:
+        Ending.of(error).write(folder)
+        return
+    allocation.run()
 
 
 if __name__ == "__main__":

@@ -8,8 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from hvdnb.agent import messages
 from hvdnb.agent.inventory import Inventory, local_interfaces
+from hvdnb.agent.ticket import LEAST_PATIENCE_SECONDS
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import name_ranks
 from hvdnb.coordinator.network import listening_addresses
@@ -33,9 +36,12 @@ class Agents:
 
     def __init__(self, spec: ClusterSpec, folder: Path, launcher: Launcher) -> None:
         addresses = listening_addresses(local_interfaces(), spec.interface)
-        self._server = Server(addresses if launcher.is_remote else [])
+        addresses = addresses if launcher.is_remote else []
+        self._server = Server(addresses, spec.ports, launcher.rendezvous)
         self._launcher = launcher
-        self.ticket = self._server.ticket
+        # An agent gives up first, since it can say more about why.
+        patience = max(LEAST_PATIENCE_SECONDS, spec.connect_timeout / 2)
+        self.ticket = structs.replace(self._server.ticket, patience=patience)
         # By the hosts' names.
         self._peers: dict[str, str] = {}
         self._ping_at = self._saving_until = 0.0

@@ -16,6 +16,8 @@ from pathlib import Path
 from hvdnb.coordinator.agents import Agents
 from hvdnb.coordinator.generation import Generation
 from hvdnb.coordinator.state import (
+    HEARTBEAT_FILE,
+    HEARTBEAT_SECONDS,
     LAUNCH_LOG,
     LEFT_BEHIND,
     RESTART_SIGNAL,
@@ -47,7 +49,7 @@ class Allocation:
         self._launcher = choose_launcher(request.spec, folder)
         self._agents = Agents(request.spec, folder, self._launcher)
         self._asked_to_stop = self._asked_to_restart = False
-        self._held_until = 0.0
+        self._held_until = self._beat_at = 0.0
 
     def run(self) -> None:
         adopt_orphans()
@@ -108,7 +110,14 @@ class Allocation:
         is_restart = self._asked_to_restart and ending.reason == EndReason.STOPPED
         return is_restart or ending.reason in _WORKERS_REASONS
 
+    def _beat(self) -> None:
+        if time.time() > self._beat_at:
+            self._beat_at = time.time() + HEARTBEAT_SECONDS
+            with suppress(OSError):
+                (self._folder / HEARTBEAT_FILE).touch()
+
     def _check_requests(self) -> None:
+        self._beat()
         if self._asked_to_stop or self._asked_to_restart:
             raise ClusterError("The workers were stopped.", reason=EndReason.STOPPED)
         if self._is_orphaned():
@@ -127,6 +136,7 @@ class Allocation:
                 break
             if successor := Successor.take(self._folder):
                 return successor
+            self._beat()
             self._agents.listen(_HOLDING_POLL_SECONDS)
         with suppress(OSError):
             replace(State.read(self._folder), held_until=None).write(self._folder)
@@ -135,7 +145,7 @@ class Allocation:
     def _move_on(self, successor: Successor) -> None:
         """The new workers get the notebook's present folder and variables, as at a new start."""
         log.info("going on in %s", successor.folder)
-        self._asked_to_restart = False
+        self._asked_to_restart, self._beat_at = False, 0.0
         self._folder, self._request = Path(successor.folder), successor.request
         os.environ.clear()
         os.environ.update(successor.environment)

@@ -1,4 +1,4 @@
-"""ipyparallel's controller, set up for one private cluster: `python -m ... FOLDER [IP]`."""
+"""ipyparallel's controller, set up for one private cluster: `python -m ... FOLDER [IP PORT...]`."""
 
 import os
 import socket
@@ -9,9 +9,12 @@ from ipyparallel.controller.app import IPController
 
 from hvdnb.protocol.cluster_folder import profile_option
 from hvdnb.system.logs import log_to_folder
+from hvdnb.system.ports import port_of, reserve_port
 from hvdnb.system.processes import die_with_parent
 
-_ENGINE_IP = sys.argv[2:]
+_ENGINE_IP = sys.argv[2:3]
+# With --ports, the coordinator has reserved these.
+_engine_ports = [int(port) for port in sys.argv[3:]]
 _reservations: list[socket.socket] = []
 
 
@@ -20,11 +23,10 @@ class Controller(IPController):
 
     def next_port(self, pool_name: str = "common") -> int:
         """Keeps the port reserved, so that a cluster starting beside this one cannot take it."""
-        reservation = socket.socket()
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("" if _ENGINE_IP else "127.0.0.1", 0))
-        _reservations.append(reservation)
-        return reservation.getsockname()[1]
+        if pool_name == "engine" and sys.argv[3:]:
+            return _engine_ports.pop()
+        _reservations.append(reserve_port("" if _ENGINE_IP else "127.0.0.1", None))
+        return port_of(_reservations[-1])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hvdnb.agent.messages import Prepare, StartMpiexec, WriteFile
+from hvdnb.agent.ticket import LOOPBACK
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import network
 from hvdnb.coordinator.agents import Agents
@@ -22,12 +24,15 @@ from hvdnb.launchers.base import JobNews, Launcher
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log
+from hvdnb.system.ports import port_of, reserve_port
 from hvdnb.system.processes import spawn
 
 _POLL_SECONDS = 0.25
 _STARTING_POLL_SECONDS = 0.05
 # Pulling an image, or loading Python from a cold network file system, takes minutes.
 _SURVEY_SECONDS = 900
+# The channels between ipyparallel's controller and its engines.
+_ENGINE_PORTS = 8
 
 
 class Generation:
@@ -49,6 +54,7 @@ class Generation:
         self._state = State(can_restart=launcher.keeps_hosts)
         self._job_news = JobNews()
         self._controller: subprocess.Popen | None = None
+        self._reservations: list[socket.socket] = []
 
     @property
     def has_placed_ranks(self) -> bool:
@@ -64,6 +70,8 @@ class Generation:
         if self._controller:
             self._controller.kill()
             self._controller.wait()
+        for reservation in self._reservations:
+            reservation.close()
         shutil.rmtree(self._folder / KEY_FOLDER, ignore_errors=True)
 
     def _start(self) -> None:
@@ -73,7 +81,7 @@ class Generation:
             log.info("starting the agents with %s", type(launcher).__name__)
             launcher.start(agents.ticket)
         self._wait(lambda: bool(launcher.hosts))
-        self._wait_for_hosts(agents.absent, spec.connect_timeout, "did not answer")
+        self._wait_for_hosts(agents.absent, launcher.connect_seconds(), "did not answer")
         self._wait_for_hosts(agents.unsurveyed, _SURVEY_SECONDS, "did not get ready")
         hosts = {host: agents.inventories[host.name] for host in launcher.hosts}
         check_hosts(hosts, needs_horovod=spec.framework == "tensorflow")
@@ -84,7 +92,8 @@ class Generation:
             agents.send(host.name, Prepare(host_plan))
         agents.send(launcher.hosts[0].name, StartMpiexec(plan.mpiexec, needs_relay=len(hosts) > 1))
         address = network.controller_address(list(hosts.values()))
-        self._controller = spawn(controller_command(self._folder, address), 1)
+        ports = self._reserve_ports() if spec.ports and address != LOOPBACK else []
+        self._controller = spawn(controller_command(self._folder, address, ports), 1)
         topologies = {host.name: found.topology for host, found in hosts.items()}
         self.publish(
             stage="",
@@ -100,15 +109,24 @@ class Generation:
                 settings = self._engine_settings() | {"interface": f"tcp://{way}"}
                 agents.send(host.name, WriteFile(ENGINE_FILE, json.dumps(settings)))
 
+    def _reserve_ports(self) -> list[int]:
+        ports: list[int] = []
+        for _ in range(_ENGINE_PORTS):
+            self._reservations.append(reserve_port("", self._spec.ports, ports))
+            ports.append(port_of(self._reservations[-1]))
+        return ports
+
     def _engine_settings(self) -> dict:
         with suppress(OSError, ValueError):
             return json.loads((self._folder / ENGINE_FILE).read_text())
         return {}
 
     def _wait_for_hosts(self, missing: Callable[[], list[str]], seconds: float, verb: str) -> None:
-        began = time.monotonic()
+        began = ready_at = time.monotonic()
         while names := missing():
-            if time.monotonic() > began + seconds:
+            if self._launcher.is_preparing_hosts():
+                ready_at = time.monotonic()
+            if time.monotonic() > ready_at + seconds:
                 said = "".join(
                     f"\n{words}" for words in map(self._launcher.last_output, names) if words
                 )

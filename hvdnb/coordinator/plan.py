@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,8 +52,10 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
         addresses, networks = [str(p.address.ip) for p in ports], network.describe_networks(ports)
         ranks = {inventory.hostname: counts[host.name] for host, inventory in hosts.items()}
         command = mpiexec.network_command(mpi, ranks, RELAY, addresses[0])
+        chosen = {name for inventory in hosts.values() for name in inventory.mpi_parameters}
         transports = [
-            mpiexec.network_settings(mpi, port.interface, networks, inventory.has_fabric)
+            mpiexec.network_settings(mpi, port.interface, networks, inventory.has_fabric, chosen)
+            | (mpiexec.port_settings(mpi, *spec.ports) if spec.ports else {})
             for port, inventory in zip(ports, hosts.values(), strict=True)
         ]
     every_address = {address for inventory in hosts.values() for address in _addresses(inventory)}
@@ -76,6 +78,10 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
         )
         settings = inventory.software.mpi.environment | _settings(config)
         defaults = TUNED | transport
+        if (
+            inventory.container
+        ):  # Ranks in different user namespaces cannot open each other's /proc.
+            defaults["UCX_POSIX_USE_PROC_LINK"] = "n"
         if spec.uses_kubernetes and HASH_SEED not in os.environ:
             defaults[HASH_SEED] = hash_seed(spec)  # The pods are alike, and may have their own.
         elif HASH_SEED not in spec.environment:
@@ -92,9 +98,9 @@ def hash_seed(spec: ClusterSpec) -> str:
     return spec.environment.get(HASH_SEED, inherited if inherited.isdecimal() else "0")
 
 
-def controller_command(folder: Path, address: str) -> list[str]:
+def controller_command(folder: Path, address: str, ports: Sequence[int] = ()) -> list[str]:
     command = python_command("hvdnb.coordinator.controller", folder)
-    return command if address == LOOPBACK else [*command, address]
+    return command if address == LOOPBACK else [*command, address, *map(str, ports)]
 
 
 def _addresses(inventory: Inventory) -> set[str]:

@@ -17,6 +17,9 @@ from hvdnb.system.processes import ProcessId
 LAUNCH_LOG = "launch.log"
 # Says what could not be given back, and how to end it.
 LEFT_BEHIND = "left_behind.txt"
+# Touched while the coordinator lives, for hosts that share the folder and cannot see its process.
+HEARTBEAT_FILE = "alive"
+HEARTBEAT_SECONDS = 60.0
 TICKET_FILE = f"{KEY_FOLDER}/security/keeper.json"
 ENGINE_FILE = f"{KEY_FOLDER}/security/ipcontroller-engine.json"
 _STATE_FILE = "state.json"

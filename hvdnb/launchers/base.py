@@ -5,12 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdnb.agent.ticket import Ticket
+from hvdnb.agent.ticket import Rendezvous, Ticket
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.topology import Topology
 from hvdnb.protocol.endings import Ending
 from hvdnb.system.processes import python_command
+
+# A job that has queued for hours is not given up over a slow module or a cold file system.
+SCHEDULED_HOST_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Launcher(ABC):
     is_remote = True
     # Whether new hosts would have to be queued for, so that these are kept for a restart.
     keeps_hosts = False
+    rendezvous: Rendezvous | None = None
 
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         self._spec = spec
@@ -69,6 +73,14 @@ class Launcher(ABC):
     def environment(self) -> Mapping[str, str | None]:
         """The notebook's variables that would not reach the hosts by themselves. None unsets."""
         return {}
+
+    def connect_seconds(self) -> float:
+        """How long the agents may take to call, once the hosts are known."""
+        return self._spec.connect_timeout
+
+    def is_preparing_hosts(self) -> bool:
+        """While this holds, the agents' time does not run."""
+        return False
 
     def hurry(self) -> None:  # noqa: B027
         """An agent has called, so the scheduler has news."""

@@ -5,7 +5,7 @@ import subprocess
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,14 +14,15 @@ from typing import Literal
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError
-from hvdnb.launchers.base import JobNews, Launcher
+from hvdnb.launchers.base import SCHEDULED_HOST_SECONDS, JobNews, Launcher
 from hvdnb.placement.layout import hosts_needed
 from hvdnb.protocol.endings import Ending
 from hvdnb.system.logs import log
 
 ENDING_SECONDS = 8.0
 _COMMAND_SECONDS = 60
-_QUEUED_POLL_SECONDS, _RUNNING_POLL_SECONDS = 10.0, 30.0
+# All users share the scheduler. Agents that call, or hang up, tell of a job's start and end sooner.
+_FIRST_POLL_SECONDS, _STARTING_POLL_SECONDS, _RUNNING_POLL_SECONDS = 2.0, 15.0, 180.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class JobStatus:
     ends_at: float | None = None
     # Set if the scheduler has ended it.
     ending: Ending | None = None
+    # It counts as running while the site's own scripts still prepare its nodes.
+    is_in_prolog: bool = False
 
 
 def run_command(
@@ -64,6 +67,12 @@ def run_command(
     return done.stdout
 
 
+def load_modules(names: Sequence[str]) -> str:
+    """For bash. `module` is a function, which a job has only if its submitter exported it."""
+    load = shlex.join(["module", "load", *names])
+    return f"type module >/dev/null 2>&1 || . /etc/profile; {load}"
+
+
 class SchedulerLauncher(Launcher):
     """Follows one job of a scheduler. With `keeps_hosts` it has submitted the job, and ends it."""
 
@@ -76,6 +85,7 @@ class SchedulerLauncher(Launcher):
         self._log_file = folder / f"{self.scheduler.lower()}.log"
         self._status: JobStatus | None = None
         self._poll_now = threading.Event()
+        self._has_all_hosts = False
 
     @abstractmethod
     def _read_status(self) -> JobStatus | None:
@@ -85,6 +95,7 @@ class SchedulerLauncher(Launcher):
     def _cancel(self) -> None: ...
 
     def check(self, absent: list[str]) -> None:
+        self._has_all_hosts = bool(self.hosts) and not absent
         if not (status := self._status):
             return
         if status.phase == "over" and (absent or not self.hosts):
@@ -92,6 +103,12 @@ class SchedulerLauncher(Launcher):
             raise ClusterError(f"{self.news.job} ended as {status.state}.\n{words}".strip())
         if status.phase == "running" and not self.hosts:
             self.hosts = hosts_needed(status.hosts, self._spec)
+
+    def connect_seconds(self) -> float:
+        return max(self._spec.connect_timeout, SCHEDULED_HOST_SECONDS)
+
+    def is_preparing_hosts(self) -> bool:
+        return bool(self._status and self._status.is_in_prolog)
 
     def hurry(self) -> None:
         self._poll_now.set()
@@ -120,9 +137,7 @@ class SchedulerLauncher(Launcher):
         command = super()._agent_command()
         if not self._spec.module:
             return command
-        # `module` is a shell function, which a job has only if its submitter exported it.
-        load = shlex.join(["module", "load", *self._spec.module])
-        script = f'type module >/dev/null 2>&1 || . /etc/profile; {load} && exec "$@"'
+        script = f'{load_modules(self._spec.module)} && exec "$@"'
         return ["bash", "-c", script, "hvdnb", *command]
 
     def _is_set_by_modules(self, variable: str) -> bool:
@@ -137,13 +152,14 @@ class SchedulerLauncher(Launcher):
 
     def _poll(self) -> None:
         """On a thread, as a scheduler can be slow; ever more rarely, as all users share it."""
-        pause = 0.25
+        pause = _FIRST_POLL_SECONDS
         while True:
             if status := self._read_status():
                 self._learn(status)
-            longest = _RUNNING_POLL_SECONDS if self.hosts else _QUEUED_POLL_SECONDS
-            self._poll_now.wait(pause := min(1.3 * pause, longest))
+            self._poll_now.wait(pause)
             self._poll_now.clear()
+            longest = _RUNNING_POLL_SECONDS if self._has_all_hosts else _STARTING_POLL_SECONDS
+            pause = min(1.5 * pause, longest)
 
     def _learn(self, status: JobStatus) -> None:
         title = self.news.job
@@ -155,10 +171,11 @@ class SchedulerLauncher(Launcher):
 
     def _settled_status(self) -> JobStatus | None:
         """A scheduler says why a job ended only when its processes have gone."""
-        status, give_up_at = None, time.monotonic() + ENDING_SECONDS
+        status, pause, give_up_at = None, 0.3, time.monotonic() + ENDING_SECONDS
         while self._job and time.monotonic() < give_up_at:
             status = self._read_status()
             if not status or status.phase != "ending":
                 break
-            time.sleep(0.3)
+            time.sleep(pause)
+            pause = min(2 * pause, _FIRST_POLL_SECONDS)
         return status

@@ -3,6 +3,8 @@
 import os
 import re
 
+from hvdnb.placement.gpus import MASKS
+
 _NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _TIED_TO_THIS_HOST = re.compile(
     r"_|HOST(NAME)?|HOME|USER|LOGNAME|SHELL|SHLVL|(OLD)?PWD|MAIL|TE?MP(DIR)?|DISPLAY|XAUTHORITY"
@@ -16,4 +18,8 @@ def needed_to_start() -> list[str]:
 
 
 def for_other_hosts() -> dict[str, str]:
-    return {k: v for k, v in os.environ.items() if not _TIED_TO_THIS_HOST.fullmatch(k)}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (name in MASKS or _TIED_TO_THIS_HOST.fullmatch(name))
+    }

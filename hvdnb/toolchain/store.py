@@ -60,11 +60,17 @@ def locked(path: Path, report: Report) -> Iterator[None]:
     import filelock
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
+    waiting = "Waiting for another process that is setting up Horovod"
+    lock: filelock.BaseFileLock = filelock.FileLock(path)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        report("Waiting for another process that is setting up Horovod", None)
+        report(waiting, None)
+        lock.acquire()
+    except OSError:  # Cray's DVS, and NFS without its lock daemon, have no such locks.
+        lock = filelock.SoftFileLock(f"{path}.held")
+        if os.path.exists(lock.lock_file):
+            report(f"{waiting}. If there is none, delete {lock.lock_file}", None)
         lock.acquire()
     try:
         yield

@@ -55,7 +55,8 @@ def assemble(
 
 def _set_variables(setup: RankSetup) -> None:
     world, own = setup.world, setup.spec.environment
-    master_address, master_port = world.bcast((setup.address, free_port(setup.address)))
+    port = free_port(setup.address, setup.spec.ports)
+    master_address, master_port = world.bcast((setup.address, port))
     os.environ.update(
         RANK=str(world.rank),
         LOCAL_RANK=str(setup.placement.local_rank),

@@ -186,9 +186,13 @@ def test_the_sbatch_file_asks_for_the_resources_and_passes_text_as_text(tmp_path
     head = file.read_text().partition("\ncd ")[0]
     assert head.split("\n#SBATCH ")[1:] == [
         *("--job-name=my-net", "--nodes=2", "--ntasks-per-node=4", "--cpus-per-task=6"),
-        *("--time=120", "--gres=gpu:4", "--signal=B:TERM@120", "--mem=9G"),
+        *("--time=120", "--gres=gpu:4", "--hint=nomultithread", "--signal=B:TERM@120", "--mem=9G"),
     ]
-    place, command, script = subprocess.check_output(["bash", file], text=True).split("\n", 2)
+    monkeypatch.setenv("BASH_FUNC_module%%", '() { echo "$@"; }')
+    loaded, place, command, script = subprocess.check_output(["bash", file], text=True).split(
+        "\n", 3
+    )
+    assert loaded == "load cuda"
     assert (place, command) == (str(folder), "-P -m hvdnb run --max-restarts 2 /dev/stdin")
     assert parts(script) == [
         (1, "%hvd start --threads 6 --module cuda", ""),
@@ -201,6 +205,39 @@ def test_another_launchers_options_give_the_size_and_a_note(tmp_path, capsys):
     notebook = write_notebook(tmp_path, "%hvd start -H a:2,b:3")
     assert "#SBATCH --ntasks=5\n" in export(notebook, "sbatch").read_text()
     assert "left out of the start line: --hosts" in capsys.readouterr().err
+
+
+def test_a_variable_that_would_win_over_the_file_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SBATCH_PARTITION", "cpu")
+    monkeypatch.setenv("SBATCH_ACCOUNT", "lab")
+    line = "%hvd start --partition gpu --gres gpu:2 --ports 40000-40100"
+    text = export(write_notebook(tmp_path, line), "sbatch").read_text()
+    assert "#SBATCH --mincpus=8\n" in text and "start --ports 40000-40100" in text
+    said = capsys.readouterr().err
+    assert "SBATCH_PARTITION=cpu is set" in said and "SBATCH_ACCOUNT" not in said
+
+
+def test_an_mpijob_is_refused_for_root(tmp_path, capsys):
+    (tmp_path / "pod.yaml").write_text("spec: {securityContext: {runAsUser: 0}}")
+    notebook = write_notebook(tmp_path, "%hvd start --image a --pod-template pod.yaml")
+    assert "Take runAsUser: 0 out" in refusal(capsys, notebook, "--to", "mpijob")
+
+
+def test_a_tfjob_ends_its_other_pods(tmp_path):
+    notebook = write_notebook(tmp_path, "%hvd start -n 2 --image a --strategy tf")
+    _, job = documents(export(notebook, "tfjob"))
+    assert job["spec"]["runPolicy"] == {"cleanPodPolicy": "Running"}
+
+
+def test_each_job_has_a_key_of_its_own_and_its_pods_sizes(tmp_path):
+    notebook = write_notebook(tmp_path, "%hvd start -n 6 --image a --pod-gpus 4 --ports 4000-4100")
+    (_, key, _, job), (_, other_key, *_) = (documents(export(notebook, "job")) for _ in range(2))
+    assert key["stringData"] != other_key["stringData"] and job["spec"]["completions"] == 2
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["env"][0] == {
+        "name": "HVDNB_PODS",
+        "value": '{"job": "job", "sizes": [4, 2], "port": 4000, "format": 1}',
+    }
 
 
 def test_an_mpijob_has_the_options_as_resources(tmp_path):
@@ -217,8 +254,10 @@ def test_an_mpijob_has_the_options_as_resources(tmp_path):
     (worker,), (starter,) = (part["template"]["spec"]["containers"] for part in (workers, launcher))
     assert worker["resources"]["limits"] == {"cpu": "12", "nvidia.com/gpu": "4"}
     assert worker["env"] == [{"name": "A", "value": "$$(B)"}]
-    assert "limits" not in starter["resources"]
-    assert shlex.join(starter["command"]).startswith("mpiexec -n 8 ")
+    assert worker["securityContext"]["capabilities"]["add"] == ["NET_BIND_SERVICE"]
+    assert workers["restartPolicy"] == "OnFailure"
+    assert starter["resources"]["limits"] == {"cpu": "1", "memory": "1Gi"}
+    assert " mpiexec -n 8 " in shlex.join(starter["command"])
 
 
 @pytest.mark.parametrize(

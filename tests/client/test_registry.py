@@ -1,13 +1,19 @@
+import errno
+import fcntl
 import json
 import os
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
+import hvdnb
 from hvdnb.cli.main import main
+from hvdnb.client import registry
 from hvdnb.system.processes import ProcessId
+from hvdnb.toolchain.store import locked
 
 # Format 1, which every later release has to read.
 RECORD = {
@@ -27,6 +33,7 @@ def store(tmp_path, monkeypatch):
         folder.mkdir(parents=True)
         record = RECORD | {"host": socket.gethostname()} | fields
         (folder / "cluster.json").write_text(json.dumps(record) if text is None else text)
+        return folder
 
     return store
 
@@ -60,3 +67,33 @@ def test_a_cluster_of_another_host_is_not_signalled_here(store, process, capsys)
     assert main(["stop", "night"]) == 2
     assert "Stop it there" in capsys.readouterr().err
     assert process.poll() is None
+
+
+def test_a_cluster_of_another_host_ends_when_it_has_long_been_silent(store, process):
+    def elsewhere(name, silent_seconds):
+        folder = store(keeper=ProcessId.of(process.pid), host="elsewhere", name=name, started=1)
+        if silent_seconds:
+            (folder / "alive").touch()
+            os.utime(folder / "alive", (time.time() - silent_seconds,) * 2)
+
+    elsewhere("dead", 3600)
+    elsewhere("beating", 90)
+    elsewhere("of-an-earlier-release", None)
+    alive = {"beating", "of-an-earlier-release"}
+    assert {record.name for record in registry.running()} == alive
+    with registry.claim(registry.new_folder(), "dead"):
+        assert {record.name for record in registry.all_records()} == alive
+
+
+@pytest.mark.parametrize("number", [524, errno.ENOLCK])
+def test_a_home_without_locks(store, tmp_path, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with hvdnb.Cluster(workers=1, framework="none") as cluster:
+        assert cluster.run("6 * 7") == [42]
+        assert (registry.running()[0].folder / "alive").exists()
+    with locked(tmp_path / "build", print):
+        assert (tmp_path / "build.held").exists()
+    assert not (tmp_path / "build.held").exists()

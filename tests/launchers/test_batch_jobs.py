@@ -1,18 +1,15 @@
 """Exported jobs on the real Slurm, and against the real Kubernetes API server."""
 
 import os
-import re
 import shlex
-import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import nbformat
 import numpy as np
 import psutil
 import pytest
-import yaml
 from batch_support import (
     DATA,
     HOLDING_FIT,
@@ -30,8 +27,6 @@ from bed_support import AWKWARD, QUICKSTART, assert_same_weights
 from support import eventually
 from testbed.apptainer import apptainer_bin
 from testbed.hosts import NODES
-
-import hvdnb
 
 pytestmark = pytest.mark.system
 
@@ -154,35 +149,22 @@ def test_a_notebook_runs_as_a_job_on(launcher, hosts, ssh, folder, request):
     assert launcher != "kubernetes" or eventually(lambda: not kubernetes.leftovers(), 30)
 
 
-@pytest.mark.long
-def test_the_mpijobs_commands_train_over_their_own_sshd(hosts):
-    """The bed's hosts stand in for the pods, and this test for the operator."""
-    folder = hosts.shared / "mpijob"
-    folder.mkdir()
-    fit = (
-        "hvdnb.fit(model, x, y, epochs=2, batch_size=4, shuffle=False)\nw = model.get_weights()[0]"
+def test_each_task_of_an_array_sees_its_number_on_all_nodes(hosts, slurm, folder):
+    cell = "%%hvd\nopen(f\"{os.environ['SLURM_ARRAY_TASK_ID']}-{os.environ['RANK']}.seen\", 'w').close()"
+    notebook = write_notebook(
+        folder, "%hvd start -N 2 -n 2 --framework none", "%%hvd\nimport os", cell
     )
-    cells = "%hvd start -n 2", DATA, f"%%hvd -i x,y -o w\n{MODEL}\n{fit}", "np.save('w.npy', w)"
-    options = ["--image", "unused", "--env", f"PYTHONPATH={Path(hvdnb.__file__).parents[1]}"]
-    manifest = export(write_notebook(folder, *cells), "mpijob", *options).read_text()
-    files, job = yaml.safe_load_all(re.sub("/etc/(mpi|hvdnb-ssh|hvdnb-job)", str(folder), manifest))
-    (folder / "job.py").write_text(files["data"]["job.py"])
-    (folder / "hostfile").write_text("".join(f"{node} slots=1\n" for node in NODES))
-    subprocess.run(["ssh-keygen", "-qN", "", "-t", "ecdsa", "-f", folder / "id_rsa"], check=True)
-    (folder / "id_rsa.pub").rename(folder / "authorized_keys")
-    launcher, worker = (
-        [word.replace("$$", "$") for word in part["template"]["spec"]["containers"][0]["command"]]
-        for part in job["spec"]["mpiReplicaSpecs"].values()
-    )
-    with ExitStack() as stack:
-        for node in NODES:
-            server = stack.enter_context(started(hosts.command(node, *worker), folder))
-            assert eventually(lambda log=server.log: "listening" in log.read_text(), 60)
-        # A pod has one network, and the bed's hosts have several.
-        network = dict.fromkeys(["OMPI_MCA_btl_tcp_if_include", "PRTE_MCA_prte_if_include"], "eth0")
-        status, log = finished(hosts.command("login", *launcher), folder, **network)
-    assert status == 0 and all(node in log for node in NODES), log
-    assert_trained_as_one_process(folder, epochs=2)
+    with submitted(slurm, hosts, export(notebook, "sbatch", "--sbatch-args=--array=3,5")):
+        pass
+    assert sorted(file.stem for file in folder.glob("*.seen")) == ["3-0", "3-1", "5-0", "5-1"]
+
+
+def test_in_an_interactive_step_a_script_follows_its_start_line(hosts, slurm, folder):
+    cell = "%%hvd -r 1\nimport os\nprint('one of', os.environ['WORLD_SIZE'])"
+    script = export(write_notebook(folder, "%hvd start -n 2 --framework none", cell), "script")
+    command = hosts.command("login", "srun", "-n1", "-c2", sys.executable, script)
+    status, log = finished(command, folder, **slurm.environment)
+    assert status == 0 and "one of 2" in log, log
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,8 @@ def test_options_win_over_the_template_and_the_template_over_defaults(tmp_path):
     template = worker_pod(options)
     assert worker_pod(options) == template
     pod, (container,) = template["spec"], template["spec"]["containers"]
-    assert template["metadata"] == {"labels": {"team": "a", "sidecar.istio.io/inject": "false"}}
+    assert template["metadata"]["labels"] == {"team": "a", "sidecar.istio.io/inject": "false"}
+    assert template["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
     assert pod["nodeSelector"] == {"zone": "a", "disk": "ssd"}
     assert pod["securityContext"]["runAsUser"] == 1234 and container["image"] == "from/template"
     assert container["resources"] == {

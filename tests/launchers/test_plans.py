@@ -162,26 +162,15 @@ def test_a_container_gets_the_hosts_gpus(monkeypatch, mask, flag):
 
 
 @pytest.mark.parametrize(
-    ("options", "directives"),
-    [
-        ({"nodes": 2}, "--nodes=2 --exclusive"),
-        (
-            {"nodes": 2, "per_node": 4, "threads": 5},
-            "--nodes=2 --ntasks-per-node=4 --cpus-per-task=5",
-        ),
-        ({"workers": 6, "gres": "gpu:a100:4"}, "--nodes=2 --ntasks=6 --gres=gpu:a100:4"),
-        ({"gres": "gpu:2080ti,tmp:5"}, "--ntasks-per-node=1 --gres=gpu:2080ti,tmp:5"),
-        (
-            {"workers": 3, "time": "1.5h", "account": "x", "constraint": "a&b"},
-            "--ntasks=3 --time=90 --account=x --constraint='a&b'",
-        ),
-    ],
+    ("parameter", "left_out"),
+    [("btl_tcp_if_exclude", "OMPI_MCA_btl_tcp"), ("oob_tcp_if_exclude", "PRTE_MCA_prte")],
 )
-def test_what_a_job_asks_for(options, directives):
-    script = choose_launcher(spec(**options), Path("/c")).describe()
-    asked = [line.removeprefix("#SBATCH ") for line in script.splitlines() if "#SBATCH" in line]
-    always = ["--job-name=hvdnb", "--output=/dev/null", "--no-requeue"]
-    assert sorted(asked) == sorted(always + directives.split())
+def test_one_hosts_exclude_keeps_the_include_from_all(parameter, left_out):
+    hosts = two_hosts()
+    hosts[Host("b", 2)] = replace(hosts[Host("b", 2)], mpi_parameters=[parameter])
+    for host in plan_launch(spec(), hosts, Path("/c")).hosts:
+        (include,) = [name for name in host.defaults if name.endswith("_if_include")]
+        assert not include.startswith(left_out)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import contextmanager
 
 import pytest
 from bed_support import Notebook, assert_same_weights
@@ -89,6 +90,64 @@ def test_a_rejected_or_failed_job_shows_its_own_words(notebook, hosts, variables
     error = notebook.run(f"%hvd start -n 1 --framework none {options}").error
     notebook.ok(f"os.environ['XDG_STATE_HOME'] = {state!r}")
     assert words in error
+
+
+CPUS = "import os; len(os.sched_getaffinity(0))"
+GPUS = "import os; os.environ['CUDA_VISIBLE_DEVICES']"
+
+
+@contextmanager
+def exported(notebook, **variables):
+    notebook.ok(f"os.environ.update({variables})")
+    try:
+        yield
+    finally:
+        notebook.ok(f"for name in {list(variables)}: del os.environ[name]")
+
+
+def test_the_start_line_wins_over_sbatch_variables_and_gets_the_whole_node(notebook, slurm):
+    defaults = {"SBATCH_PARTITION": "closed", "SBATCH_TIMELIMIT": "33", "SBATCH_WAIT": "1"}
+    with exported(notebook, **defaults, SBATCH_ARRAY_INX="0-1"):
+        notebook.ok("%hvd start -N 1 --partition main --framework none")
+    job = slurm.run("scontrol", "show", "job", *slurm.jobs())
+    assert "Partition=main" in job and "TimeLimit=00:33:00" in job and "ArrayJobId" not in job
+    assert sum(notebook.on_workers(CPUS)) == 2
+
+
+def test_a_gpu_job_gets_its_memory_and_the_cpus_that_a_node_can_give(notebook, slurm):
+    notebook.ok("%hvd start --gres gpu:1 --mem 1.5G --framework none")
+    assert "MinMemoryNode=1.50G" in slurm.run("scontrol", "show", "job", *slurm.jobs())
+    assert notebook.on_workers(CPUS) == [2]
+
+
+def test_a_new_job_with_gpus_per_task_uses_them_all(notebook):
+    notebook.ok("%hvd start -N 2 --per-node 2 --sbatch-args=--gpus-per-task=1 --framework none")
+    assert notebook.on_workers(GPUS) == ["0,1"] * 4
+
+
+@pytest.mark.parametrize(
+    ("request_", "options", "masks"),
+    [
+        ("-N2 -n3 --gpus-per-task=1", "", ["0,1", "0,1", "0"]),
+        long("-N2 --gpus=4", "-N 1", ["0,1", "0,1"]),
+    ],
+)
+def test_an_allocations_gpus_are_all_used(notebook, hosts, slurm, request_, options, masks):
+    inside = Notebook(hosts, slurm, ["salloc", *request_.split()])
+    try:
+        inside.ok(f"%hvd start --framework none {options}")
+        assert inside.on_workers(GPUS) == masks
+        inside.ok("%hvd stop")
+    finally:
+        inside.close()
+        slurm.run("scancel", *slurm.jobs(), check=False)
+
+
+def test_a_slow_prolog_is_waited_for(notebook, slurm):
+    slurm.prolog_hold.touch()
+    threading.Timer(5, slurm.prolog_hold.unlink).start()
+    notebook.ok("%hvd start -n 1 --connect-timeout 1s --framework none")
+    assert not slurm.prolog_hold.exists() and notebook.on_workers("1 + 1") == [2]
 
 
 @pytest.mark.parametrize(

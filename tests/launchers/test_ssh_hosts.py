@@ -6,7 +6,8 @@ import threading
 
 import pytest
 from bed_support import Notebook, assert_same_weights
-from support import eventually
+from support import eventually, long
+from testbed.hosts import NAMES
 
 pytestmark = pytest.mark.system
 
@@ -96,6 +97,57 @@ def test_a_late_host_is_placed_in_its_own_cpuset_and_named_when_lost(notebook, h
 def test_a_start_that_cannot_work_says_why(notebook, ssh, options, words):
     error = notebook.run(f"%hvd start --framework none {options} {ssh}").error
     assert all(word in error for word in words), error
+
+
+def test_a_login_that_the_site_refuses_is_not_tried_again(notebook, tmp_path):
+    refusal = "Access denied by pam_slurm_adopt: you have no active jobs on this node"
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\necho >>"$0.calls"; echo {refusal} >&2; exit 255\n')
+    (tmp_path / "ssh").chmod(0o755)
+    notebook.ok(f"path = os.environ['PATH']; os.environ['PATH'] = {str(tmp_path)!r} + ':' + path")
+    error = notebook.run("%hvd start -H node1 --framework none").error
+    notebook.ok("os.environ['PATH'] = path")
+    assert refusal in error and (tmp_path / "ssh.calls").read_text() == "\n"
+
+
+ALLREDUCE = "from mpi4py import MPI; MPI.COMM_WORLD.allreduce(1)"
+
+
+@pytest.mark.parametrize("place", ["variables", "file"])
+def test_a_sites_excluded_networks_hold(notebook, ssh, tmp_path, place):
+    names = ["btl_tcp_if_exclude", "oob_tcp_if_exclude"]
+    options = " ".join(f"--env OMPI_MCA_{name}=lo,docker0" for name in names)
+    if place == "file":
+        (tmp_path / ".openmpi").mkdir()
+        lines = "".join(f"{name} = lo,docker0\n" for name in names)
+        (tmp_path / ".openmpi/mca-params.conf").write_text(lines)
+        options = f"--env HOME={tmp_path}"
+    # Without UCX, which would stand in for Open MPI's own TCP.
+    options += " --env OMPI_MCA_pml=ob1 --env OMPI_MCA_btl=self,tcp"
+    notebook.ok(f"%hvd start -H node1:1,node2:1 --framework none {options} {ssh}")
+    assert notebook.on_workers(ALLREDUCE) == [2, 2]
+
+
+def test_the_notebooks_gpu_mask_stays_on_its_host(notebook, ssh):
+    notebook.ok("os.environ['CUDA_VISIBLE_DEVICES'] = '-1'")
+    started = notebook.run(f"%hvd start -H node1:1 --framework none {ssh}")
+    notebook.ok("del os.environ['CUDA_VISIBLE_DEVICES']")
+    assert not started.error
+    assert notebook.on_workers("import os; os.environ.get('CUDA_VISIBLE_DEVICES')") == [None]
+
+
+@pytest.mark.parametrize("options", ["--framework none", long("--strategy tf")])
+def test_only_the_given_ports_are_opened(notebook, hosts, ssh, options):
+    def open_ports():
+        listening = "".join(hosts.run(name, "ss", "-Hltn") for name in NAMES)
+        places = (line.split()[3] for line in listening.splitlines())
+        return [int(p.rpartition(":")[2]) for p in places if not p.startswith("127.0.0.1:")]
+
+    before = open_ports()
+    notebook.ok(f"%hvd start -H node1:2,node2:1 --ports 21000-21019 {options} {ssh}")
+    notebook.ok("%hvd restart")
+    assert notebook.on_workers(ALLREDUCE) == [3] * 3
+    opened = [port for port in open_ports() if port not in before]
+    assert len(opened) >= 12 and set(opened) <= set(range(21000, 21020)), opened
 
 
 def test_an_interrupted_start_leaves_nothing(notebook, ssh):

@@ -73,7 +73,7 @@ def prepare_records(kernel):
 
 
 PAGES_AND_TRACES = {
-    "clusters": "#SBATCH --partition=teaching",
+    "clusters": " --partition=teaching",
     "kubernetes": "nvidia.com/gpu",
     "training": "",
     "dashboard": "",

@@ -23,10 +23,18 @@ def lay_out(root):
     for applet in subprocess.check_output([busybox, "--list"], text=True).split():
         if applet != "busybox":
             (root / "bin" / applet).symlink_to("busybox")
-    for library in _system_libraries():
-        copy = root / library.relative_to("/")
+    _copy_in(root, _system_libraries())
+
+
+def add_programs(root, *programs):
+    _copy_in(root, [*map(Path, programs), *_libraries_of(programs)])
+
+
+def _copy_in(root, files):
+    for file in files:
+        copy = root / file.relative_to("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(library, copy)
+        shutil.copy(file, copy)
 
 
 @functools.cache
@@ -34,9 +42,11 @@ def _system_libraries():
     """What the interpreter and the compiled modules load from outside the mounts."""
     folders = [sysconfig.get_config_var("DESTSHARED"), Path(sys.prefix) / "lib"]
     binaries = [path for folder in folders for path in Path(folder).rglob("*.so*")]
+    return _libraries_of([sys.executable, *binaries])
+
+
+def _libraries_of(binaries):
     # Some matches are not libraries, so the exit status says nothing.
-    report = subprocess.run(
-        ["ldd", sys.executable, *binaries], capture_output=True, text=True, check=False
-    ).stdout
+    report = subprocess.run(["ldd", *binaries], capture_output=True, text=True, check=False).stdout
     needed = map(Path, set(re.findall(r"^\t(?:\S+ => )?(/.+) \(0x", report, re.MULTILINE)))
     return [path for path in needed if not any(map(path.is_relative_to, MOUNTS))]

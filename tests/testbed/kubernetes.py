@@ -31,6 +31,13 @@ disable_apparmor = true
 cni = {{ bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni" }}
 """
 
+# Kubernetes suggests this to all users.
+_ASK_BEFORE_DELETING = {
+    "apiVersion": "kubectl.config.k8s.io/v1beta1",
+    "kind": "Preference",
+    "defaults": [{"command": "delete", "options": [{"name": "interactive", "default": "true"}]}],
+}
+
 # Joining comes first, so that the new cgroup namespace has the bed's groups as its roots.
 _ENTER = """
 for group; do echo $$ >"$group/cgroup.procs"; done
@@ -66,6 +73,7 @@ class Kubernetes:
         self.start_options = shlex.join(["--image", IMAGE, *volumes])
         self.environment = {
             "KUBECONFIG": str(self._folder / "notebook.json"),
+            "KUBERC": str(self._folder / "kuberc.json"),
             "KUBECACHEDIR": str(self._folder / "cache"),
             "PATH": f"{self._folder / 'bin'}:{os.environ['PATH']}",
         }
@@ -109,6 +117,24 @@ class Kubernetes:
     def leftovers(self):
         return self.kubectl("get", "jobs,pods,secrets", "--output=name").split()
 
+    def add_claim(self, name, path, access):
+        shared = {"accessModes": [access], "storageClassName": ""}
+        size = {"storage": "1Gi"}
+        volume = {
+            "capacity": size,
+            "hostPath": {"path": str(path)},
+            "claimRef": {"namespace": NAMESPACE, "name": name},
+        }
+        request = {"resources": {"requests": size}, "volumeName": name}
+        self._create(
+            {"kind": "PersistentVolume", "metadata": {"name": name}, "spec": shared | volume},
+            {"kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": shared | request},
+        )
+
+    def _create(self, *objects):
+        documents = [json.dumps({"apiVersion": "v1"} | fields) for fields in objects]
+        self.kubectl("create", "--filename=-", input="\n".join(documents))
+
     def _is_ready(self):
         time.sleep(0.5)  # Each question costs a start of kubectl.
         kinds = "nodes,serviceaccounts,persistentvolumeclaims"
@@ -118,20 +144,9 @@ class Kubernetes:
 
     def _furnish(self):
         level = {"pod-security.kubernetes.io/enforce": "restricted"}
-        objects = [{"kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": level}}]
+        self._create({"kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": level}})
         for claim, path in self._claims.items():  # That level forbids a pod's own host paths.
-            shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-            size = {"storage": "1Gi"}
-            volume = {
-                "capacity": size,
-                "hostPath": {"path": str(path)},
-                "claimRef": {"namespace": NAMESPACE, "name": claim},
-            }
-            request = {"resources": {"requests": size}, "volumeName": claim}
-            for kind, spec in (("PersistentVolume", volume), ("PersistentVolumeClaim", request)):
-                objects.append({"kind": kind, "metadata": {"name": claim}, "spec": shared | spec})
-        documents = [json.dumps({"apiVersion": "v1"} | fields) for fields in objects]
-        self.kubectl("create", "--filename=-", input="\n".join(documents))
+            self.add_claim(claim, path, "ReadOnlyMany")
         self.kubectl("create", "--filename", CHECKOUT / "containers" / "role.yaml")
         self.kubectl("create", "rolebinding", "hvdnb", "--role=hvdnb", "--user=notebook")
 
@@ -160,6 +175,7 @@ class Kubernetes:
             "admin.json": self._kubeconfig(admin),
             "notebook.json": self._kubeconfig(notebook),
             "cni/pods.conflist": {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]},
+            "kuberc.json": _ASK_BEFORE_DELETING,
             "kubelet.json": self._kubelet_config(),
         }
         for name, content in files.items():

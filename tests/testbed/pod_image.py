@@ -10,11 +10,13 @@ import tempfile
 from pathlib import Path
 
 from hvdnb.toolchain.mpi.guard import build_guard_library, guard_library
-from testbed.bare_root import CHECKOUT, lay_out
+from testbed.bare_root import CHECKOUT, add_programs, lay_out
 
 IMAGE = "localhost/bare:1"
 # As on OpenShift, the user has no name and no home.
 USER = 1000650000
+# As the Containerfile makes one for an MPIJob.
+SSH_USER = 1000
 
 
 def write_image(archive):
@@ -23,6 +25,8 @@ def write_image(archive):
         root, parts = Path(scratch) / "root", Path(scratch) / "parts"
         parts.mkdir()
         lay_out(root)
+        add_programs(root, "/usr/sbin/sshd", "/usr/bin/ssh", "/usr/bin/getent")
+        (root / "etc/passwd").write_text(f"worker:*:{SSH_USER}:0::/work:/bin/sh\n")
         (root / "tmp").chmod(0o1777)
         build_guard_library()
         (root / "opt/cache/guard").mkdir(parents=True)
@@ -30,7 +34,7 @@ def write_image(archive):
         with tarfile.open(parts / "layer.tar", "w") as layer:
             layer.add(root, ".")
         digest = hashlib.sha256((parts / "layer.tar").read_bytes()).hexdigest()
-        variables = [f"PATH={sys.prefix}/bin:/bin", f"PYTHONPATH={CHECKOUT}"]
+        variables = [f"PATH={sys.prefix}/bin:/bin:/usr/bin", f"PYTHONPATH={CHECKOUT}"]
         config = {
             "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
             "os": "linux",

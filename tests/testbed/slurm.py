@@ -17,6 +17,9 @@ MailProg=/bin/true
 
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/affinity
+# As at many sites, a task is bound to one core unless it asks otherwise.
+TaskPluginParam=Cores
+Prolog={prolog}
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 GresTypes=gpu
@@ -46,6 +49,8 @@ class Slurm:
     def __init__(self, hosts):
         self._hosts = hosts
         self._folder = hosts.folder / "slurm"
+        # While this file exists, the nodes' prolog does not end.
+        self.prolog_hold = self._folder / "hold"
         self.environment = {"SLURM_CONF": str(self._folder / "slurm.conf")}
 
     def __enter__(self):
@@ -108,7 +113,13 @@ class Slurm:
         self._folder.mkdir(exist_ok=True)
         (self._folder / "munge.key").touch(mode=0o600)
         (self._folder / "munge.key").write_bytes(os.urandom(128))
-        (self._folder / "slurm.conf").write_text(_CONFIG.format(nodes=",".join(NODES)))
+        prolog = self._folder / "prolog"
+        prolog.write_text(
+            f"#!/bin/sh\nwhile [ -e '{self.prolog_hold}' ]; do /bin/sleep 0.1; done\n"
+        )
+        prolog.chmod(0o755)
+        config = _CONFIG.format(nodes=",".join(NODES), prolog=prolog)
+        (self._folder / "slurm.conf").write_text(config)
         (self._folder / "gres.conf").write_text("Name=gpu File=/run/slurm/gpu[0-1]\n")
 
 

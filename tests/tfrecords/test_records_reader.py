@@ -70,6 +70,20 @@ def test_images_come_resized_with_their_labels(tmp_path, monkeypatch):
         read_tfrecords(file, image_size=224)
 
 
+def test_shards_of_the_imagenet_scripts_get_a_note_or_an_offset(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(context, "_worker", SimpleNamespace(rank=0, size=1, notes=set()))
+    image = str(make_images(tmp_path, "x.jpg") / "x.jpg")
+    file = tmp_path / "train-00000-of-00001"
+    list(write_shard(Shard(file, [LabelledImage(image, label, "x") for label in (1, 1000)])))
+    assert [int(y) for _, y in read_tfrecords(file, label_offset=-1)] == [0, 999]
+    assert "label_offset" not in capsys.readouterr().err
+    assert [int(y) for _, y in read_tfrecords(file)] == [1, 1000]
+    assert "label_offset=-1" in capsys.readouterr().err
+    for wrong in ({"label_offset": "-1"}, {"label_offset": -1, "parse": tf.identity}):
+        with pytest.raises(UsageError, match="label_offset="):
+            read_tfrecords(file, **wrong)
+
+
 def test_folders_patterns_and_lists_name_files(tmp_path):
     folder = tmp_path / "set [1]"
     folder.mkdir()

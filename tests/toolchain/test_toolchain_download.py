@@ -7,6 +7,7 @@ import http.server
 import os
 import socket
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,12 @@ CONTENT = b"a release"
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
+        if (drop := Path(self.directory) / "drop-once").exists() and "/files/" in self.path:
+            return drop.unlink()
+        if self.path.startswith("/moved/"):
+            self.send_response(301)
+            self.send_header("Location", self.path.replace("/moved/", "/private/"))
+            return self.end_headers()
         token = "Basic " + base64.b64encode(b"me:s3cr@t").decode()
         if self.path.startswith("/private/"):
             if self.headers["Authorization"] != token:
@@ -78,6 +85,7 @@ def fetched(folder):
     [
         ("PIP_INDEX_URL", "http://{host}/simple"),
         ("PIP_INDEX_URL", "http://me:s3cr%40t@{host}/private/simple/"),
+        ("PIP_INDEX_URL", "http://me:s3cr%40t@{host}/moved/simple/"),
         ("PIP_INDEX_URL", "file://{root}/simple"),
         ("PIP_EXTRA_INDEX_URL", "http://{host}/absent http://{host}/simple"),
         ("PIP_FIND_LINKS", "{root}/files"),
@@ -98,6 +106,21 @@ def test_pip_conf_and_netrc(monkeypatch, root, host):
     monkeypatch.setenv("PIP_CONFIG_FILE", str(root / "pip.conf"))
     monkeypatch.setenv("NETRC", str(root / "netrc"))
     assert fetched(root) == CONTENT
+
+
+def test_a_home_netrc_that_others_can_read(monkeypatch, root, host):
+    (root / ".netrc").write_text("machine 127.0.0.1 login me password s3cr@t\n")
+    (root / ".netrc").chmod(0o644)
+    monkeypatch.setenv("HOME", str(root))
+    monkeypatch.delenv("NETRC", raising=False)
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://{host}/private/simple")
+    assert fetched(root) == CONTENT
+
+
+def test_a_broken_connection_is_tried_again(monkeypatch, root, host):
+    (root / "drop-once").touch()
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://{host}/simple")
+    assert fetched(root) == CONTENT and not (root / "drop-once").exists()
 
 
 def test_a_named_uv_index_with_credentials(monkeypatch, root, host):

@@ -10,7 +10,7 @@ from hvdnb.internals.keras import KERAS, KERAS_2
 from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import Placement
-from hvdnb.system.ports import free_port
+from hvdnb.system.ports import port_of, reserve_port
 
 
 def load_tensorflow(spec: ClusterSpec, placement: Placement) -> list[str]:
@@ -95,7 +95,9 @@ def strategy_names(spec: ClusterSpec, world: Any, address: str) -> dict[str, Any
         return {}
     import tensorflow as tf
 
-    addresses = world.allgather(f"{address}:{free_port(address)}")
+    # Held until all have chosen, or two ranks of a host might take the same.
+    with reserve_port(address, spec.ports) as reservation:
+        addresses = world.allgather(f"{address}:{port_of(reservation)}")
     task = {"type": "worker", "index": world.rank}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
     return {"strategy": tf.distribute.MultiWorkerMirroredStrategy()}

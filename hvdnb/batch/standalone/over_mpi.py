@@ -30,6 +30,7 @@ from hvdnb.placement.topology import local_topology
 from hvdnb.protocol.events import Event, Failed, Progress, Stalled
 from hvdnb.toolchain import find_mpi
 from hvdnb.toolchain.environment import installed_horovod
+from hvdnb.toolchain.mpi.parameters import network_parameters
 from hvdnb.worker import interrupts
 from hvdnb.worker.assembly import assemble
 from hvdnb.worker.job_runner import JobRunner
@@ -195,8 +196,8 @@ def _exit(reason: str, status: int) -> NoReturn:
 def _avoid_bridges() -> None:
     """One such as docker0 has the same address on every host, and Open MPI would try it."""
     bridges = sorted({name for name in local_interfaces().values() if name.startswith(BRIDGES)})
-    if bridges and _NETWORK_CHOICE not in os.environ:
-        os.environ.setdefault("OMPI_MCA_btl_tcp_if_exclude", ",".join(["lo", *bridges]))
+    if bridges and not any(name.startswith("btl") for name in network_parameters(find_mpi())):
+        os.environ.update(OMPI_MCA_btl_tcp_if_exclude=",".join(["lo", *bridges]))
 
 
 def _own_address(hosts: list[str]) -> str:

@@ -70,7 +70,8 @@ class Kubectl:
     def delete(self, job: str) -> None:
         """Returns at once. The Job itself stays until its pods have gone."""
         options = ["--cascade=foreground", "--wait=false", "--ignore-not-found"]
-        self._run("delete", "jobs.batch", job, *options)
+        # The user's kuberc may have it ask first.
+        self._run("delete", "jobs.batch", job, *options, input="y\n")
 
     def _list(self, kind: str, selector: str) -> list[Manifest]:
         return json.loads(self._run("get", kind, selector, "--output=json"))["items"]

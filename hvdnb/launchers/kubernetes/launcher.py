@@ -16,6 +16,7 @@ from hvdnb.errors import ClusterError, EndReason, UsageError
 from hvdnb.launchers.base import JobNews, Launcher
 from hvdnb.launchers.kubernetes import manifests
 from hvdnb.launchers.kubernetes.commands import TOO_OLD, Kubectl, Refused
+from hvdnb.launchers.kubernetes.exported_job import PODS_VARIABLE, ExportedJobLauncher
 from hvdnb.launchers.kubernetes.manifests import LEASE_SECONDS, Manifest
 from hvdnb.launchers.kubernetes.states import (
     DELETED,
@@ -49,6 +50,12 @@ class KubernetesLauncher(Launcher):
         self._has_reported_failure = False
         self._all_have_called = False
         self._poll_now = threading.Event()
+
+    @classmethod
+    def in_surrounding_job(cls, spec: ClusterSpec, folder: Path) -> Launcher | None:
+        if PODS_VARIABLE in os.environ and not spec.uses_kubernetes:
+            return ExportedJobLauncher(spec, folder)
+        return None
 
     def assumed_hosts(self) -> list[Host]:
         if self._spec.gpus and not manifests.asks_for_devices(self._spec):

@@ -23,6 +23,11 @@ _AFTERLIFE_SECONDS = 30
 _NVIDIA_GPU = "nvidia.com/gpu"
 _GPU_RESOURCES = (_NVIDIA_GPU, "amd.com/gpu")
 _SHARED_MEMORY = "/dev/shm"
+# Autoscalers move running pods to free a node, which would cost the workers' variables.
+_KEEP_THE_NODE = {
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 
 
 def worker_pod(
@@ -54,6 +59,8 @@ def worker_pod(
     _restrict(pod, container)
     # A mesh's sidecar would come between the ranks, and outlive them.
     template["metadata"].setdefault("labels", {}).setdefault("sidecar.istio.io/inject", "false")
+    for name, value in _KEEP_THE_NODE.items():
+        template["metadata"].setdefault("annotations", {}).setdefault(name, value)
     return template
 
 
@@ -74,8 +81,7 @@ def agents_job(spec: ClusterSpec, name: str) -> Manifest:
     _set_variable(container, "JOB_COMPLETION_INDEX", valueFrom=index)
     _set_variable(container, NAME_VARIABLE, value=f"{name}-$(JOB_COMPLETION_INDEX)")
     _set_variable(container, TICKET_VARIABLE, valueFrom=ticket)
-    if not asks_for_devices(spec):  # CUDA images ask for all of a node's GPUs, also others'.
-        container["env"].insert(0, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    hide_other_gpus(container, spec)
     pods = len(pod_sizes(spec))
     namespace = {"namespace": spec.namespace} if spec.namespace else {}
     return {
@@ -93,6 +99,11 @@ def agents_job(spec: ClusterSpec, name: str) -> Manifest:
             "template": template,
         },
     }
+
+
+def hide_other_gpus(container: Manifest, spec: ClusterSpec) -> None:
+    if not asks_for_devices(spec):  # CUDA images ask for all of a node's GPUs, also others'.
+        container["env"].insert(0, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
 
 
 def ticket_secret(job_metadata: Manifest, ticket: str) -> Manifest:

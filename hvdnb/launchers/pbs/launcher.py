@@ -15,7 +15,6 @@ from hvdnb.launchers.base import Launcher
 from hvdnb.launchers.pbs import commands, request
 from hvdnb.launchers.pbs.options import NEW_JOB_OPTIONS
 from hvdnb.launchers.scheduler import JobStatus, SchedulerLauncher
-from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import hosts_needed
 from hvdnb.placement.topology import Topology
 from hvdnb.system.children import Child
@@ -28,7 +27,7 @@ _TASK = (
     f'export {NAME_VARIABLE}="$3"; shift 3; exec "$@"'
 )
 # Set by PBS for each host.
-_JOB_VARIABLES = (*MASKS, "NCPUS", "OMP_NUM_THREADS")
+_JOB_VARIABLES = ("NCPUS", "OMP_NUM_THREADS")
 
 
 class _PbsLauncher(SchedulerLauncher):
@@ -96,6 +95,7 @@ class JobLauncher(_PbsLauncher):
             self._calls[host.name] = Child(["/bin/sh", "-c", f"exec {self._command(host)}"])
 
     def check(self, absent: list[str]) -> None:
+        self._has_all_hosts = not absent
         for host, call in self._calls.items():
             has_ended = call.process.poll() is not None
             call.read()

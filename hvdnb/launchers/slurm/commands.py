@@ -4,10 +4,12 @@ import re
 import time
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 from hvdnb.config.hosts import Host, expand_nodes
 from hvdnb.errors import ClusterError, EndReason
 from hvdnb.launchers.scheduler import JobStatus, run_command
+from hvdnb.launchers.slurm.options import count_gpus
 from hvdnb.protocol.endings import Ending
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SUSPENDED")
@@ -25,33 +27,45 @@ _ENDINGS = {
     "BOOT_FAIL": (EndReason.HOST_LOST, "got a node that did not boot"),
     "OUT_OF_MEMORY": (
         EndReason.EVICTED,
-        "ran out of memory. Ask for more with --sbatch-args=--mem=SIZE",
+        "ran out of memory. Ask for more with --mem",
     ),
 }
 
 _run = partial(run_command, "Slurm")
 
 
-def submit(command: list[str], script: str, environment: Mapping[str, str]) -> str:
+class JobId(NamedTuple):
+    """Where a site has several clusters, each numbers its own jobs."""
+
+    number: str
+    cluster: str = ""
+
+    @property
+    def cluster_option(self) -> list[str]:
+        return [f"--clusters={self.cluster}"] if self.cluster else []
+
+
+def submit(command: list[str], script: str, environment: Mapping[str, str]) -> JobId:
     # A site's plug-ins may print more than the id.
     output = _run(command, environment, script)
-    if not (ids := re.findall(r"^(\d+)(?:;\S+)?$", output, re.MULTILINE)):
+    if not (ids := re.findall(r"^(\d+)(?:;(\S+))?$", output, re.MULTILINE)):
         raise ClusterError(f"sbatch named no job:\n{output.strip()}")
-    return ids[-1]
+    return JobId(*ids[-1])
 
 
 def rehearse(command: list[str], script: str, environment: Mapping[str, str]) -> None:
     _run([*command, "--test-only"], environment, script)
 
 
-def status(job: str, environment: Mapping[str, str]) -> JobStatus | None:
+def status(job: JobId, environment: Mapping[str, str]) -> JobStatus | None:
     """None if Slurm does not answer just now."""
-    command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T|%N|%L|%r"]
+    command = ["squeue", *job.cluster_option, f"--jobs={job.number}"]
+    command += ["--noheader", "--states=all", "--format=%T|%N|%L|%r"]
     try:
         output = _run(command, environment)
     except ClusterError as error:
         return JobStatus("over", "UNKNOWN") if "Invalid job id" in str(error) else None
-    return read_status(job, output)
+    return read_status(job.number, output)
 
 
 def read_status(job: str, output: str) -> JobStatus:
@@ -67,7 +81,8 @@ def read_status(job: str, output: str) -> JobStatus:
     if state == "RUNNING":
         left = _seconds(time_left)
         ends_at = None if left is None else round(time.time()) + left
-        return JobStatus("running", state, [Host(node) for node in expand_nodes(nodes)], ends_at)
+        hosts = [Host(node) for node in expand_nodes(nodes)]
+        return JobStatus("running", state, hosts, ends_at, is_in_prolog=reason == "Prolog")
     if state in ("RESIZING", "SIGNALING", "STOPPED"):
         return JobStatus("other", state)
     ending = None
@@ -76,8 +91,28 @@ def read_status(job: str, output: str) -> JobStatus:
     return JobStatus("ending" if state == "COMPLETING" else "over", state, ending=ending)
 
 
-def cancel(job: str, environment: Mapping[str, str]) -> None:
-    _run(["scancel", "--quiet", job], environment)
+def cancel(job: JobId, environment: Mapping[str, str]) -> None:
+    _run(["scancel", *job.cluster_option, "--quiet", job.number], environment)
+
+
+def gpus_to_name(job: JobId, environment: Mapping[str, str]) -> dict[str, int]:
+    """By node. Empty if a step that names no GPUs gets all that the job has on its nodes."""
+    command = ["scontrol", *job.cluster_option, "--details", "show", "job", job.number]
+    # An array's last task has the number of the whole array, whose other tasks are shown too.
+    shown = _run(command, environment).split("\nJobId=")
+    own = (text for text in shown if text.removeprefix("JobId=").startswith(f"{job.number} "))
+    return read_gpus(next(own, ""))
+
+
+def read_gpus(output: str) -> dict[str, int]:
+    # A step inherits these, so one task would get one task's GPUs, or one node all nodes'.
+    if not re.search(r"\bTresPer(Task|Job|Socket)=\S*gpu", output):
+        return {}
+    return {
+        node: count_gpus(gres)
+        for nodes, gres in re.findall(r"^ +Nodes=(\S+) .*\bGRES=(\S*)", output, re.MULTILINE)
+        for node in expand_nodes(nodes)
+    }
 
 
 def _seconds(text: str) -> int | None:

@@ -11,10 +11,11 @@ from pathlib import Path
 from hvdnb.agent.ticket import TICKET_VARIABLE, Ticket
 from hvdnb.config.hosts import Host, expand_counts, expand_nodes
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.errors import ClusterError
+from hvdnb.errors import ClusterError, UsageError
 from hvdnb.launchers.base import Launcher
 from hvdnb.launchers.scheduler import ENDING_SECONDS, JobStatus, SchedulerLauncher
 from hvdnb.launchers.slurm import commands, request
+from hvdnb.launchers.slurm.commands import JobId
 from hvdnb.launchers.slurm.options import NEW_JOB_OPTIONS
 from hvdnb.launchers.ssh.launcher import SshLauncher
 from hvdnb.placement.gpus import MASKS
@@ -24,23 +25,31 @@ from hvdnb.system.children import Child
 # Slurm's commands read many of an enclosing job's variables as options. These are the site's.
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _OPTION_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_")
-# One task takes all that the job has on its node, also beside a step that is running.
-_STEP = ["--ntasks-per-node=1", "--whole", "--overlap", "--mpi=none", "--export=ALL"]
+# Slurm sets them only for a job's script, from which the workers have to inherit them.
+_ARRAY_PREFIX = "SLURM_ARRAY_"
+# With these sbatch would not return, or would start the workers several times.
+_UNFIT_DEFAULTS = ("SBATCH_WAIT", "SBATCH_ARRAY_INX")
+# One task takes all that the job has on its node, also beside a step that is running, and also
+# where the site binds each task to one core.
+_STEP = ["--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none"]
+_STEP += ["--mpi=none", "--export=ALL"]
 
 
 def _outside_any_job() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name in _SITE_VARIABLES or not (name.startswith(_OPTION_PREFIXES) or name in MASKS)
-    }
+    return {name: value for name, value in os.environ.items() if _is_passed_on(name)}
+
+
+def _is_passed_on(variable: str) -> bool:
+    if variable in _SITE_VARIABLES or variable.startswith(_ARRAY_PREFIX):
+        return True
+    return not (variable.startswith(_OPTION_PREFIXES) or variable in (*MASKS, *_UNFIT_DEFAULTS))
 
 
 @dataclass(frozen=True)
 class SurroundingJob:
     """The Slurm job that this process runs in."""
 
-    job: str
+    job: JobId
     hosts: list[Host]
 
     @classmethod
@@ -54,7 +63,11 @@ class SurroundingJob:
             tasks = expand_counts(environment["SLURM_TASKS_PER_NODE"])
             if len(tasks) == len(nodes):
                 hosts = [Host(node, tasks=count) for node, count in zip(nodes, tasks, strict=True)]
-        return cls(environment["SLURM_JOB_ID"], hosts)
+        # That variable would have Slurm's commands look on other clusters.
+        cluster = (
+            environment.get("SLURM_CLUSTER_NAME", "") if "SLURM_CLUSTERS" in environment else ""
+        )
+        return cls(JobId(environment["SLURM_JOB_ID"], cluster), hosts)
 
     @property
     def is_this_host_alone(self) -> bool:
@@ -70,11 +83,16 @@ class SurroundingJob:
 class _SlurmLauncher(SchedulerLauncher):
     scheduler, cancel_command = "Slurm", "scancel"
 
+    def _follow_job(self, job: JobId) -> None:
+        self._id = job
+        self.cancel_command = shlex.join(["scancel", *job.cluster_option])
+        self._follow(job.number)
+
     def _read_status(self) -> JobStatus | None:
-        return commands.status(self._job, _outside_any_job())
+        return commands.status(self._id, _outside_any_job())
 
     def _cancel(self) -> None:
-        commands.cancel(self._job, _outside_any_job())
+        commands.cancel(self._id, _outside_any_job())
 
 
 class StepLauncher(_SlurmLauncher):
@@ -86,19 +104,24 @@ class StepLauncher(_SlurmLauncher):
         self.hosts = hosts_needed(allocation.hosts[: spec.nodes], spec)
 
     def describe(self) -> str:
-        return f"{shlex.join(self._command())} &"
+        return f"{shlex.join(self._command(gpus=0))} &"
 
     def start(self, ticket: Ticket) -> None:
         environment = _outside_any_job() | {TICKET_VARIABLE: ticket.encode()}
+        gpus = {}
+        if any(name.startswith(("SLURM_GPUS", "SLURM_TRES_PER")) for name in os.environ):
+            gpus = commands.gpus_to_name(self._allocation.job, _outside_any_job())
+        command = self._command(sum(gpus.get(host.name, 0) for host in self.hosts))
         try:
-            self._srun = Child(self._command(), env=environment)
+            self._srun = Child(command, env=environment)
         except OSError as error:
             raise ClusterError(
                 f"srun cannot be run ({error.strerror}). Use --launcher local."
             ) from None
-        self._follow(self._allocation.job)
+        self._follow_job(self._allocation.job)
 
     def check(self, absent: list[str]) -> None:
+        self._has_all_hosts = not absent
         status = self._srun.process.poll()
         with suppress(OSError):
             os.write(1, self._srun.read().encode(errors="replace"))
@@ -113,9 +136,15 @@ class StepLauncher(_SlurmLauncher):
             self._srun.process.terminate()
             self._srun.wait(ENDING_SECONDS)
 
-    def _command(self) -> list[str]:
+    def _command(self, gpus: int) -> list[str]:
         count, nodes = len(self.hosts), ",".join(host.name for host in self.hosts)
-        place = [f"--jobid={self._allocation.job}", f"--nodelist={nodes}", f"--nodes={count}"]
+        place = [
+            f"--jobid={self._allocation.job.number}",
+            f"--nodelist={nodes}",
+            f"--nodes={count}",
+        ]
+        if gpus:
+            place.append(f"--gpus={gpus}")
         return ["srun", *place, f"--ntasks={count}", *_STEP, *self._agent_command()]
 
 
@@ -134,7 +163,7 @@ class BatchLauncher(_SlurmLauncher):
         return SshLauncher(spec, folder)
 
     def rehearse(self) -> None:
-        commands.rehearse(self._command(), self._script(), _outside_any_job())
+        commands.rehearse(self._command([]), self._script(), _outside_any_job())
 
     def assumed_hosts(self) -> list[Host]:
         count = request.node_count(self._spec) or 1
@@ -144,12 +173,14 @@ class BatchLauncher(_SlurmLauncher):
         return self._spec.gres_gpus
 
     def describe(self) -> str:
-        return f"{shlex.join(self._command())} <<'SCRIPT'\n{self._script()}SCRIPT"
+        command = self._command(request.wishes(self._spec)[:1])
+        return f"{shlex.join(command)} <<'SCRIPT'\n{self._script()}SCRIPT"
 
     def start(self, ticket: Ticket) -> None:
         self._exported = _outside_any_job()
         environment = self._exported | {TICKET_VARIABLE: ticket.encode()}
-        self._follow(commands.submit(self._command(), self._script(), environment))
+        command = self._command(self._granted_wish())
+        self._follow_job(commands.submit(command, self._script(), environment))
 
     def environment(self) -> dict[str, str | None]:
         """For a restart: what the notebook has changed since the job was submitted."""
@@ -160,24 +191,41 @@ class BatchLauncher(_SlurmLauncher):
             if now.get(name) != self._exported.get(name) and not self._is_set_by_modules(name)
         }
 
-    def _command(self) -> list[str]:
+    def _granted_wish(self) -> list[str]:
+        for wish in request.wishes(self._spec):
+            with suppress(ClusterError):
+                commands.rehearse(self._command([wish]), self._script(), _outside_any_job())
+                return [wish]
+        return []
+
+    def _command(self, wish: list[str]) -> list[str]:
+        """Unlike `#SBATCH` lines, arguments win over the user's SBATCH_* variables."""
+        spec = self._spec
+        if not spec.sbatch_flags.get("array", "0").isdecimal():
+            raise UsageError(
+                "One set of workers cannot run as a job array. For a sweep, use "
+                "`hvdnb export --to sbatch --sbatch-args=--array=0-9`."
+            )
+        ours = [*request.arguments(spec, spec.name or "hvdnb"), *wish]
+        # A job whose output file cannot be made fails without a word.
+        ours += ["--output=/dev/null", "--no-requeue"]
         # Whatever SBATCH_EXPORT says, the job needs the ticket.
-        return ["sbatch", "--parsable", *self._spec.sbatch_args, "--export=ALL"]
+        return ["sbatch", "--parsable", *ours, *spec.sbatch_args, "--export=ALL"]
 
     def _script(self) -> str:
-        directives = request.directives(self._spec, self._spec.name or "hvdnb")
-        # A job whose output file cannot be made fails without a word.
-        directives += ["--output=/dev/null", "--no-requeue"]
         folder, log = shlex.quote(str(self._folder)), shlex.quote(str(self._log_file))
         step = shlex.join([*_STEP, *self._agent_command()])
-        kept = "|".join(["SLURM_JOB_ID", *_SITE_VARIABLES])
+        kept = "|".join(["SLURM_JOB_ID", f"{_ARRAY_PREFIX}*", *_SITE_VARIABLES])
         lines = [
             "#!/bin/bash",
-            *(f"#SBATCH {directive}" for directive in directives),
             f"if [ -w {folder} ]; then exec >>{log} 2>&1; fi",
-            "nodes=$SLURM_JOB_NUM_NODES",
+            "nodes=$SLURM_JOB_NUM_NODES gpus=",
+            "# Unless the step names its GPUs, it gets only one task's on each node.",
+            'if [ -n "$SLURM_GPUS_PER_TASK" ]; then',
+            "  gpus=--gpus=${SLURM_GPUS:-$((${SLURM_GPUS_PER_TASK##*:} * ${SLURM_NTASKS:-nodes}))}",
+            "fi",
             "# srun would take the job's task counts and sizes for its own options.",
             f"for name in ${{!SLURM_@}}; do case $name in {kept}) ;; *) unset $name ;; esac; done",
-            f"exec srun --nodes=$nodes --ntasks=$nodes {step}",
+            f"exec srun --nodes=$nodes --ntasks=$nodes $gpus {step}",
         ]
         return "\n".join(lines) + "\n"

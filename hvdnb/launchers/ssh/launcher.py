@@ -22,13 +22,16 @@ from hvdnb.launchers.base import Launcher
 from hvdnb.placement.layout import hosts_needed
 from hvdnb.system.children import Child
 
-_RETRY_SECONDS = 1.0
+# Ever more rarely, since hosts ban those who call too often.
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 10.0
 _CONNECT_SECONDS = 10
 _SSH_FAILED = 255
-_REFUSED_FOR_GOOD = re.compile(
-    "Permission denied|Host key verification failed|Bad configuration|Can't open user config"
-    "|usage: ssh|Too many authentication failures"
+_NOT_UP_YET = re.compile(
+    "Connection (refused|reset)|timed out|No route to host|is unreachable|Could not resolve"
+    "|exchange_identification|System is booting"
 )
+# A jump host that refuses the login also breaks the connection.
+_REFUSED = re.compile("(Permission|Access) denied|Host key verification|authentication failures")
 
 
 def _is_this_host(host: Host) -> bool:
@@ -45,6 +48,7 @@ class SshLauncher(Launcher):
         self.is_remote = len(self.hosts) > 1 or not _is_this_host(self.hosts[0])
         self._children: dict[str, Child] = {}
         self._retry_at: dict[str, float] = {}
+        self._pauses = {host.name: _FIRST_RETRY_SECONDS for host in self.hosts}
         self._last_outputs: dict[str, str] = {}
 
     def describe(self) -> str:
@@ -52,8 +56,9 @@ class SshLauncher(Launcher):
 
     def rehearse(self) -> None:
         def log_in(host: Host) -> None:
-            command = self._ssh(host, shlex.join(["command", "-v", self._agent_command()[0]]))
-            call = self._spawn(command)
+            # tcsh has no `command`.
+            look = ["sh", "-c", 'command -v "$0"', self._agent_command()[0]]
+            call = self._spawn(self._ssh(host, shlex.join(look)))
             call.wait(2 * _CONNECT_SECONDS)
             call.process.kill()
             if status := call.process.wait():
@@ -78,12 +83,13 @@ class SshLauncher(Launcher):
             self._last_outputs[host.name] = child.words
             if host.name not in absent:
                 continue
-            if status != _SSH_FAILED or _REFUSED_FOR_GOOD.search(child.words):
+            may_come_up = _NOT_UP_YET.search(child.words) and not _REFUSED.search(child.words)
+            if status != _SSH_FAILED or not may_come_up:
                 raise ClusterError(self._failure(host, status, child.words))
-            if time.monotonic() > self._retry_at.setdefault(
-                host.name, time.monotonic() + _RETRY_SECONDS
-            ):
+            now, pause = time.monotonic(), self._pauses[host.name]
+            if now > self._retry_at.setdefault(host.name, now + pause):
                 del self._retry_at[host.name]
+                self._pauses[host.name] = min(2 * pause, _LAST_RETRY_SECONDS)
                 self._call(host)
 
     def environment(self) -> dict[str, str]:

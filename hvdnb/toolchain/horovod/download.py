@@ -1,9 +1,11 @@
 """Fetches one file of a project from the user's package indexes. Runs nothing that it fetches."""
 
 import hashlib
+import os
 import re
 import ssl
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from hvdnb.system.files import appearing_whole
 from hvdnb.toolchain.horovod.indexes import IndexSettings, configured_indexes
 
 _TIMEOUT = 30
+_TRIES = 3
 
 
 def sha256_of(path: Path) -> str:
@@ -28,7 +31,6 @@ def download(
     """
     # They take a while to load, and most starts download nothing.
     from httpx2 import HTTPError
-    from unearth import PackageFinder
 
     settings, failures = configured_indexes(), []
     kind = "only_binary" if destination.suffix == ".whl" else "no_binary"
@@ -36,12 +38,8 @@ def download(
     places += [("index_urls", place) for place in settings.indexes()]
     for role, place in places:
         try:
-            with _client(settings, place) as client:
-                arguments: dict[str, Any] = {role: [place], kind: [":all:"]}
-                finder = PackageFinder(client, **arguments)
-                if not (best := finder.find_best_match(requirement).best):
-                    raise ValueError("it lists no suitable file, or refuses the request")
-                _save(client, best.link, destination, sha256)
+            with _naming_netrc(), _client(settings, place) as client:
+                _fetch(client, {role: [place], kind: [":all:"]}, requirement, destination, sha256)
             return
         except (OSError, ValueError, HTTPError) as error:
             failures.append(f"    {place}: {error}")
@@ -50,7 +48,37 @@ def download(
     raise SetupError(f"{requirement} could not be downloaded:\n{tried}\n{remedy}")
 
 
+@contextmanager
+def _naming_netrc() -> Iterator[None]:
+    """Unless it is named, Python refuses a ~/.netrc that others can read. pip takes it."""
+    is_named = "NETRC" in os.environ
+    os.environ.setdefault("NETRC", os.path.expanduser("~/.netrc"))
+    try:
+        yield
+    finally:
+        if not is_named:
+            del os.environ["NETRC"]
+
+
+def _fetch(
+    client: Any, search: dict[str, Any], requirement: str, destination: Path, sha256: str | None
+) -> None:
+    from httpx2 import NetworkError, RemoteProtocolError
+    from unearth import PackageFinder
+
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            if not (best := PackageFinder(client, **search).find_best_match(requirement).best):
+                raise ValueError("it lists no suitable file, or refuses the request")
+            _save(client, best.link, destination, sha256)
+            return
+        except (NetworkError, RemoteProtocolError):  # Not a timeout, which has taken long enough.
+            if not tries_left:
+                raise
+
+
 def _client(settings: IndexSettings, place: str) -> Any:
+    import certifi
     from unearth.auth import MultiDomainBasicAuth
     from unearth.fetchers import PyPIClient
 
@@ -60,6 +88,7 @@ def _client(settings: IndexSettings, place: str) -> Any:
             yield "*", "*", "*"
 
     tls = ssl.create_default_context()
+    tls.load_verify_locations(certifi.where())  # A Python from uv may not find the system's.
     if settings.certificate:
         tls.load_verify_locations(settings.certificate)
     if settings.client_certificate:

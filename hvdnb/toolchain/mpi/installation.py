@@ -75,7 +75,7 @@ def describe_mpi(mpiexec: str) -> Mpi:
 
 def mpiexec_linked_to(extension: Path) -> str | None:
     """The launcher of the MPI that a compiled extension links to, if it can be told."""
-    linked = re.search(r"libmpi(?:ch)?\.so\S* => (/.*) \(0x", _output(["ldd", str(extension)]))
+    linked = re.search(r"libmpi(?:ch)?\.so\S* => (/.*) \(0x", output_of(["ldd", str(extension)]))
     if linked is None:
         return None
     library = Path(linked[1]).resolve()
@@ -97,7 +97,7 @@ def _wheel_script_folders() -> list[str]:
     return [os.path.abspath(str(wheel.locate_file("../../../bin"))) for wheel in wheels]
 
 
-def _output(command: list[str]) -> str:
+def output_of(command: list[str]) -> str:
     try:
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=60
@@ -109,7 +109,7 @@ def _output(command: list[str]) -> str:
 
 @functools.cache
 def _identify(launcher: Path, changed_at: int) -> tuple[str, str]:
-    banner = _output([str(launcher), "--version"])
+    banner = output_of([str(launcher), "--version"])
     for flavour, pattern in _BANNERS.items():
         if match := re.search(pattern, banner):
             return _as_mvapich(launcher) or (flavour, match[1])
@@ -123,7 +123,7 @@ def _as_mvapich(launcher: Path) -> tuple[str, str] | None:
     """Its mpiexec is MPICH's, and says so. A program beside it tells them apart."""
     tellers = (shutil.which(name, path=launcher.resolve().parent) for name in _MVAPICH_TELLERS)
     teller = next(filter(None, tellers), None)
-    match = teller and re.match(r"MVAPICH\S* (?:Version:\s+)?(\S+)", _output([teller]))
+    match = teller and re.match(r"MVAPICH\S* (?:Version:\s+)?(\S+)", output_of([teller]))
     return ("mvapich", match[1]) if match else None
 
 
@@ -154,7 +154,7 @@ def _library(launcher: Path, flavour: str, wrapper: str | None) -> str:
     multiarch = sysconfig.get_config_var("MULTIARCH") or ""
     found = search([prefix / "lib", prefix / "lib64", prefix / "lib" / multiarch])
     if found is None and wrapper:
-        flags = shlex.split(_output([wrapper, "-show"]))
+        flags = shlex.split(output_of([wrapper, "-show"]))
         found = search([Path(flag[2:]) for flag in flags if flag.startswith("-L")])
     if found is None:
         raise SetupError(

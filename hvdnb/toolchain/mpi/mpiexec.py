@@ -1,6 +1,6 @@
 """Each MPI's flags and settings. Ranks start unbound, since they pin themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from hvdnb.toolchain.mpi.installation import Mpi
 
@@ -81,8 +81,13 @@ def network_command(mpi: Mpi, ranks: Mapping[str, int], shell: str, address: str
     return [mpi.mpiexec, *options, "-n", str(sum(ranks.values()))]
 
 
-def network_settings(mpi: Mpi, interface: str, networks: str, has_fabric: bool) -> dict[str, str]:
-    """For one host. Open MPI passes the first host's settings on, so it gets all `networks`."""
+def network_settings(
+    mpi: Mpi, interface: str, networks: str, has_fabric: bool, parameters: Collection[str]
+) -> dict[str, str]:
+    """For one host. Open MPI passes the first host's settings on, so it gets all `networks`.
+
+    `parameters` are those of Open MPI that are already set on any host.
+    """
     settings = {"NCCL_SOCKET_IFNAME": f"={interface}"}
     settings |= {"FI_TCP_IFACE": interface, "FI_SOCKETS_IFACE": interface}
     if not has_fabric:  # UCX would try every interface, and naming one rules out InfiniBand.
@@ -91,10 +96,34 @@ def network_settings(mpi: Mpi, interface: str, networks: str, has_fabric: bool) 
         if not has_fabric:
             # A thread that yields hardly runs beside the backward pass, and TCP needs it to.
             settings["OMPI_MCA_threads_pthreads_yield_strategy"] = "nanosleep"
-        daemons = "OMPI_MCA_oob_tcp_if_include" if _is_before_5(mpi) else "PRTE_MCA_prte_if_include"
-        return settings | {daemons: networks, "OMPI_MCA_btl_tcp_if_include": networks}
+        # Given both an include and an exclude, Open MPI drops TCP altogether.
+        if "btl_tcp_if_exclude" not in parameters:
+            settings["OMPI_MCA_btl_tcp_if_include"] = networks
+        if not {"oob_tcp_if_exclude", "prte_if_exclude"} & set(parameters):
+            daemons = "OMPI_MCA_oob_tcp" if _is_before_5(mpi) else "PRTE_MCA_prte"
+            settings[f"{daemons}_if_include"] = networks
+        return settings
     if mpi.flavour == "intelmpi":
         # Past 16 hosts its daemons would start each other, and only the first host has the relay.
         settings |= {"I_MPI_HYDRA_BRANCH_COUNT": "0", "I_MPI_HYDRA_IFACE": interface}
     settings["MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE"] = interface
     return settings | _UNPINNED.get(mpi.flavour, {})
+
+
+def port_settings(mpi: Mpi, first: int, last: int) -> dict[str, str]:
+    """For MPI's launcher, and for each library that may carry its messages over TCP."""
+    settings = {
+        "UCX_TCP_PORT_RANGE": f"{first}-{last}",
+        "FI_TCP_PORT_LOW_RANGE": str(first),
+        "FI_TCP_PORT_HIGH_RANGE": str(last),
+    }
+    if mpi.flavour == "intelmpi":
+        settings["I_MPI_PORT_RANGE"] = f"{first}:{last}"
+    if mpi.flavour != "openmpi":
+        return settings | {"MPIR_CVAR_CH3_PORT_RANGE": f"{first}:{last}"}
+    daemons = "OMPI_MCA_oob_tcp" if _is_before_5(mpi) else "PRTE_MCA_oob_tcp"
+    return settings | {
+        f"{daemons}_dynamic_ipv4_ports": f"{first}-{last}",
+        "OMPI_MCA_btl_tcp_port_min_v4": str(first),
+        "OMPI_MCA_btl_tcp_port_range_v4": str(last - first + 1),
+    }

@@ -72,6 +72,8 @@ def make_feed(
     elif isinstance(x, Iterator):
         feed = GeneratorFeed(x, _state_of(x))
     elif y is None and (files := tfrecords.record_files(x)):
+        if not parse and model is not None:
+            tfrecords.note_label_base(files)
         feed = RecordFeed(files, parse or _image_parser(model), rows, shuffled)
     else:
         given = (x,) if y is None and sample_weight is None else (x, y, sample_weight)
