@@ -63,7 +63,7 @@ def check_08(text):
 
 
 def check_09(text):
-    wanted = ["--partition=teaching", "apptainer exec", "kind: Job", "#SBATCH", "ranks are [0, 1]"]
+    wanted = ["--partition=teaching", "apptainer exec", "kind: Job", "sbatch ", "ranks are [0, 1]"]
     assert [part for part in wanted if part not in text] == []
     assert re.search(r"(?m)^7 ", text)
 
