@@ -138,10 +138,11 @@ class Agent:
         try:
             os.chdir(welcome.working_folder)
         except OSError:
-            notes.append(
-                f"{self._name} has no folder {welcome.working_folder}, so its workers run in "
-                f"{os.getcwd()}, without the files beside the notebook."
-            )
+            if not welcome.spec.sync:
+                notes.append(
+                    f"{self._name} has no folder {welcome.working_folder}, so its workers run in "
+                    f"{os.getcwd()}, without the files beside the notebook. --sync copies them."
+                )
         self._spec = welcome.spec
         if self._spec.uses_kubernetes:
             make_up_user(self._folder)

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from hvdnb.client.cluster import Cluster
 from hvdnb.config.arguments import start_options
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, HvdnbError, UsageError
-from hvdnb.jupyter import auto, magics
+from hvdnb.jupyter import auto, environment, magics
 
 
 class _Shell(InteractiveShell):
@@ -41,7 +40,7 @@ class _Magics(magics.HvdMagics):
 
     def _start(self, arguments: argparse.Namespace) -> None:
         line = start_options(arguments)
-        if not line and _is_running():
+        if not line and magics.is_running():
             return
         for note in size_notes(line, self.options):
             print(f"hvdnb: {note}", file=sys.stderr)
@@ -56,12 +55,6 @@ class _Magics(magics.HvdMagics):
 
     def _attach(self, arguments: argparse.Namespace) -> None:
         raise UsageError("A job has workers of its own. Replace `%hvd attach` with `%hvd start`.")
-
-
-def _is_running() -> bool:
-    with suppress(ClusterError):
-        return magics.current().running
-    return False
 
 
 def run_in_shell(
@@ -84,6 +77,7 @@ def run_in_shell(
     shell.displayhook.write_output_prompt = lambda: None
     if is_script:
         shell.var_expand = lambda text, *_, **__: text  # type: ignore[method-assign]
+    environment.install(shell, magics.is_running)
     attempts = Attempts(max_restarts)
 
     def attempt() -> None:
@@ -98,7 +92,7 @@ def run_in_shell(
             shell.register_magics(ours)  # Anew, in case of %reload_ext.
             if not _run_cell(shell, cell):
                 break
-        if _is_running():
+        if magics.is_running():
             magics.current().wait()  # For a background cell.
 
     return attempts.run(attempt)

@@ -18,6 +18,7 @@ from hvdnb.errors import UsageError
 LIFETIME_OPTIONS = ("name", "keep", "idle_timeout", "dry_run")
 # A rank carries these out by itself, whoever has started it.
 RANK_OPTIONS = (
+    "per_gpu",
     "gpus",
     "threads",
     "inter_threads",
@@ -119,6 +120,6 @@ def size_notes(line: Mapping[str, Any], command: Mapping[str, Any]) -> list[str]
 
 def _size(spec: ClusterSpec, per_node: int | None) -> int | None:
     """The number of workers that another launcher's options imply, if they do."""
-    per_node = per_node or spec.gres_gpus
+    per_node = per_node or spec.gres_gpus * spec.workers_per_gpu
     slots = [per_node or host.slots or 0 for host in spec.hosts or ()]
     return (sum(slots) if all(slots) else 0) or (spec.nodes or 1) * per_node or None

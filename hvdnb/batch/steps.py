@@ -129,6 +129,8 @@ class Translation:
             self._is_running = self._is_auto = False
         elif command == "start":
             self._add_start(step, arguments)
+        elif command == "pip":
+            raise UsageError(f"A script cannot use `%hvd pip`. {_REMEDIES['pip']}, {_OR_RUN}.")
         elif command not in ("workers", *TRANSFERS):
             raise UsageError(f"A job has no use for `%hvd {command}`. Remove the line.")
         elif not self._is_running:

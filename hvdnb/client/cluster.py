@@ -14,6 +14,7 @@ from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import name_ranks, parse_indices
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
+from hvdnb.placement.gpus import take_memory_as_needed
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
 from hvdnb.protocol.requests import Call, Pull, Push, RunCell
@@ -29,12 +30,14 @@ class Cluster:
     def __init__(self, **options: Any) -> None:
         self._spec = ClusterSpec.from_options(options)
         owner.clusters.add(self)
+        take_memory_as_needed()
         self._runner: Runner | None = None
         # The last workers, whose hosts may still be kept.
         self._ended: registry.Record | None = None
         # The magics replace these with the notebook's.
         self._make_view: Callable[[], TextView] = TextView
         self._notebook_names: Container[str] = ()
+        self._notebook_variables: Mapping[str, str] = {}
         # What is left to do when the running job ends; its value is what `wait` returns.
         self._after_job: Callable[[Job], Any] | None = None
 
@@ -205,6 +208,12 @@ class Cluster:
             return
         self._stop_workers()
         self._runner = Runner(starting.launch(self._spec, self._make_view()))
+        # Only pods do not inherit the notebook's environment, and --env wins over it.
+        self._runner.variables = {
+            name: value
+            for name, value in self._notebook_variables.items()
+            if name in self._spec.environment or not self._spec.uses_kubernetes
+        }
 
     def _stop_workers(self) -> None:
         """Hosts that had to be queued for are kept for the next start, or until `stop`."""
@@ -230,7 +239,7 @@ class Cluster:
         return runner
 
     @contextmanager
-    def _turn(self) -> Iterator[Runner]:
+    def _turn(self, updates: bool = True) -> Iterator[Runner]:
         runner = self._alive()
         if runner.job and not runner.job.done.is_set():
             raise UsageError("A background cell is running. Use %hvd wait or %hvd interrupt.")
@@ -243,6 +252,8 @@ class Cluster:
             raise CellError(f"{error.cause}\n{remark}", error.ranks) from None
         runner.take_turn()
         try:
+            if updates:
+                runner.bring_up_to_date(self._call_on_ranks, self._notebook_variables)
             yield runner
         except KeyboardInterrupt:
             if runner.job:  # It was submitted, but not yet followed.
@@ -252,6 +263,25 @@ class Cluster:
         finally:
             if runner.job is None:
                 runner.end_turn()
+
+    def _call_on_ranks(self, name: str, *args: Any) -> list[Any]:
+        """Within a turn. By name, since the notebook's side does not import a worker's modules."""
+        runner = self._started()
+
+        def call() -> Any:
+            from pkgutil import resolve_name
+
+            return resolve_name(name)(*args)
+
+        runner.submit(Call, range(self.size), runner.upload(0, {"call": (call, (), {})}))
+        return [value for each in runner.results(self._follow()) for value in each.values()]
+
+    def _run_pip(self, arguments: list[str]) -> int:
+        """Returns the number of environments."""
+        with self._turn():
+            turns = self._call_on_ranks("hvdnb.worker.packages:run_pip", arguments)
+            self._call_on_ranks("hvdnb.worker.packages:find_new_packages")
+        return sum(turns)
 
     def _ranks(self, ranks: Ranks) -> list[int]:
         chosen = range(self.size) if ranks is None else parse_indices(ranks)
@@ -289,7 +319,7 @@ class Cluster:
             self._follow()
 
     def _pull(self, names: list[str], ranks: Ranks) -> list[dict[str, Any]]:
-        with self._turn() as runner:
+        with self._turn(updates=False) as runner:  # Nothing may keep a result from the user.
             runner.submit(Pull, self._ranks(ranks), names=names)
             return runner.results(self._follow())
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import sys
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from hvdnb import serialization
 from hvdnb.client import timeline, transfer
 from hvdnb.client.connection import Connection
 from hvdnb.client.diagnosis import diagnose, drift_warnings
+from hvdnb.client.file_sync import CallOnRanks, FileSync
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.registry import Record
@@ -40,6 +41,9 @@ class Runner:
         self.connection = connection
         self.job: Job | None = None
         self._time_limit = TimeLimit(connection.record)
+        self._files = FileSync(connection.record.spec.sync, connection.placements)
+        # Those of `%env` that the workers have.
+        self.variables: dict[str, str] = {}
         self._turn = open(connection.record.folder / "turn.lock", "w")  # noqa: SIM115
         own = serialization.keras_version()
         self._same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
@@ -89,6 +93,12 @@ class Runner:
             job = self.job = Job(connection, request.job, ranks, show)
             job.replies = connection.send(range(connection.size), request)
         return job
+
+    def bring_up_to_date(self, call: CallOnRanks, variables: Mapping[str, str]) -> None:
+        self._files.update(call, _working_folder())
+        if changed := dict(variables.items() - self.variables.items()):
+            call("os:environ.update", changed)
+            self.variables |= changed
 
     def upload(self, rank: int, values: dict[str, Any]) -> list[int]:
         parts = serialization.pack(values, self._same_keras)

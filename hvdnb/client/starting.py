@@ -9,7 +9,7 @@ from pathlib import Path
 
 from hvdnb import toolchain
 from hvdnb.agent.apptainer import borrows_environment, check_paths
-from hvdnb.client import owner, registry
+from hvdnb.client import file_sync, owner, registry
 from hvdnb.client.connection import Connection
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.registry import Record
@@ -31,6 +31,7 @@ _RESUME_SECONDS = 30
 
 def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
     spec.check_environment()
+    file_sync.check_paths(spec.sync)
     check_level((os.environ | spec.environment).get(LEVEL_VARIABLE, ""))
     launcher = choose_launcher(spec, Path())
     launcher.assumed_hosts()
@@ -43,7 +44,7 @@ def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
             launcher.rehearse()
         except ClusterError as error:
             raise ClusterError(f"{error}\nThe running workers were kept.") from None
-    if spec.uses_kubernetes:  # The image brings its own Horovod.
+    if launcher.brings_horovod:
         return
     if spec.container and not launcher.is_remote:
         check_paths(spec)

@@ -68,6 +68,11 @@ def parse_path(value: Any) -> str:
     return os.path.abspath(os.path.expanduser(parse_text(os.fspath(value))))
 
 
+def parse_paths(value: Any) -> tuple[str, ...]:
+    entries = [value] if isinstance(value, str | os.PathLike) else value
+    return tuple(dict.fromkeys(map(parse_path, entries)))
+
+
 def parse_program(value: Any) -> str:
     return parse_path(value) if "/" in os.fspath(value) else parse_text(os.fspath(value))
 

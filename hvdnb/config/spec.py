@@ -15,6 +15,7 @@ from hvdnb.config.option_values import (
     parse_image,
     parse_mounts,
     parse_name,
+    parse_paths,
     parse_ports,
     parse_program,
     parse_seed,
@@ -38,6 +39,7 @@ class _PlacementOptions(Options):
     )
     per_node: int | None = option(None, parse_count, "N", "workers on each host", is_common=True)
     per_socket: int | None = option(None, parse_count, "N", "workers on each CPU socket")
+    per_gpu: int | None = option(None, parse_count, "N", "workers that share each GPU")
     gpus: tuple[int, ...] | None = option(
         None,
         parse_gpus,
@@ -81,6 +83,9 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
     mpi_args: tuple[str, ...] = option((), parse_arguments, "ARGS", "more launcher arguments")
     env: tuple[str, ...] = option(
         (), parse_environment, "K[=V]", "environment variable for the workers", adds_up=True
+    )
+    sync: tuple[str, ...] = option(
+        (), parse_paths, "PATH", "file or folder to keep up to date", adds_up=True, is_path=True
     )
     fusion_threshold: int | None = option(None, parse_size, "128MB", "Horovod's fusion buffer")
     framework: str = option(
@@ -128,6 +133,8 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
             self._check_no_framework()
         if self.per_socket and (others := self.given("workers", "per_node")):
             raise UsageError(f"{others[0]} and --per-socket both set the size. Give one of them.")
+        if self.per_gpu and self.gpus == ():
+            raise UsageError("--per-gpu needs GPUs. Leave it out, or --gpus none.")
         if not self.container and (extras := self.given("mount", "container_args")):
             raise UsageError(f"{extras[0]} is for a container. Add --container IMAGE.")
 
@@ -151,6 +158,10 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
             flags.append("--strategy tf")
         if flags:
             raise UsageError(f"{flags[0]} needs TensorFlow. Leave it out, or --framework none.")
+
+    @property
+    def workers_per_gpu(self) -> int:
+        return self.per_gpu or 1
 
     @property
     def environment(self) -> dict[str, str]:

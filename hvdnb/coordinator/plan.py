@@ -14,6 +14,7 @@ from hvdnb.agent.ticket import LOOPBACK
 from hvdnb.config.hosts import Host
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import network
+from hvdnb.errors import UsageError
 from hvdnb.placement.layout import Placement, place
 from hvdnb.protocol.worker_config import WorkerConfig
 from hvdnb.system.processes import python_command
@@ -27,6 +28,7 @@ TUNED = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 HASH_SEED = "PYTHONHASHSEED"
+_PORTS_BESIDE_WORKERS = 12
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,11 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
         addresses, networks = [str(p.address.ip) for p in ports], network.describe_networks(ports)
         ranks = {inventory.hostname: counts[host.name] for host, inventory in hosts.items()}
         command = mpiexec.network_command(mpi, ranks, RELAY, addresses[0])
+        _check_port_count(spec, max(counts.values()))
         chosen = {name for inventory in hosts.values() for name in inventory.mpi_parameters}
         transports = [
             mpiexec.network_settings(mpi, port.interface, networks, inventory.has_fabric, chosen)
-            | (mpiexec.port_settings(mpi, *spec.ports) if spec.ports else {})
+            | (mpiexec.port_settings(mpi, *spec.ports, inventory.has_fabric) if spec.ports else {})
             for port, inventory in zip(ports, hosts.values(), strict=True)
         ]
     every_address = {address for inventory in hosts.values() for address in _addresses(inventory)}
@@ -92,6 +95,15 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
     return LaunchPlan(placements, plans, [*command, *spec.mpi_args, *worker], networks)
 
 
+def _check_port_count(spec: ClusterSpec, workers: int) -> None:
+    """MPI would wait for ever for a rank that has found no port."""
+    needed = _PORTS_BESIDE_WORKERS + 2 * workers
+    if spec.ports and spec.ports[1] - spec.ports[0] + 1 < needed:
+        raise UsageError(
+            f"{workers} workers on a host may need {needed} ports. Give --ports a wider range."
+        )
+
+
 def hash_seed(spec: ClusterSpec) -> str:
     """One for all ranks and all starts, so that a vocabulary made from a set has one order."""
     inherited = os.environ.get(HASH_SEED, "")
@@ -112,7 +124,7 @@ def _settings(config: WorkerConfig) -> dict[str, str]:
     # One device per rank would break the tutorials' `gpus[hvd.local_rank()]`.
     gpus = [placement.gpu for placement in config.placements.values() if placement.gpu]
     if gpus or spec.gpus is not None:
-        settings[config.gpu_mask] = ",".join(gpus)
+        settings[config.gpu_mask] = ",".join(dict.fromkeys(gpus))
     return settings
 
 

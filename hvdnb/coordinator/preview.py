@@ -1,5 +1,6 @@
 """A plan made without starting anything. Other hosts are taken to be like this one."""
 
+import math
 import os
 import shlex
 import sys
@@ -35,6 +36,8 @@ def assumed_topology(spec: ClusterSpec, launcher: Launcher, cores: Sequence[Core
     # A login node need not have the GPUs that are asked for.
     asked = launcher.assumed_gpus()
     wanted = asked or max(spec.gpus or [-1]) + 1
+    if spec.per_gpu and not wanted:
+        wanted = math.ceil((spec.per_node or spec.workers or 1) / spec.per_gpu)
     if asked or spec.uses_kubernetes or not topology.gpus:
         topology = replace(topology, gpus=tuple(Gpu(str(index)) for index in range(wanted)))
     return topology

@@ -14,11 +14,12 @@ HOROVOD = Library(
             "init shutdown is_initialized rank size local_rank local_size cross_rank cross_size "
             "add_process_set remove_process_set join MPI_LIB"
         ),
-        # Collectives in a model's own code get the same names on all ranks.
+        # Collectives in a model's own code get the same names on all ranks. Where NCCL cannot
+        # be used, all collectives are put on the CPU.
         "horovod.tensorflow.mpi_ops.MPI_LIB": (
             "horovod_allreduce horovod_allgather horovod_broadcast horovod_alltoall "
             "horovod_reducescatter horovod_grouped_allreduce horovod_grouped_allgather "
-            "horovod_grouped_reducescatter"
+            "horovod_grouped_reducescatter horovod_join"
         ),
         # hvdnb's versions work with Keras 3. They go into horovod.keras and its twin too.
         "horovod.tensorflow": (

@@ -10,7 +10,10 @@ KERAS = Library(
     f"Install a tested one: {TESTED_KERAS.install_command}.",
     patches={
         # Progress, and one writer for all ranks.
-        "keras.Model": "fit evaluate predict make_train_function save save_weights export",
+        "keras.Model": (
+            "fit evaluate predict make_train_function make_test_function make_predict_function "
+            "save save_weights export"
+        ),
         "keras.saving": "save_model save_weights",
         # Averages the gradients. `apply_gradients` is for Keras 2.
         "keras.optimizers.Optimizer": "apply apply_gradients scale_loss _backend_update_step",

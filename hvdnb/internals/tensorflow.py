@@ -38,7 +38,7 @@ TENSORFLOW = Library(
         "tensorflow.Operation": "_add_control_inputs _is_stateful",
         "tensorflow.TensorSpec": "_batch _unbatch",
         "tensorflow.lookup.StaticHashTable": "_default_value _initializer",
-        "tensorflow.python.eager.context": "_rng abort_collective_ops",
+        "tensorflow.python.eager.context": "_config _rng abort_collective_ops",
         "tensorflow.python.eager.record": "should_record_backprop",
         "tensorflow.python.eager.polymorphic_function.polymorphic_function.Function": (
             "_autograph _jit_compile _reduce_retracing"

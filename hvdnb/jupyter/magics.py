@@ -12,11 +12,12 @@ from hvdnb.client.cluster import Cluster
 from hvdnb.client.timeline import check_destination
 from hvdnb.client.view import TextView
 from hvdnb.config.arguments import HelpShown, split_line, start_options
-from hvdnb.config.values import parse_count
+from hvdnb.config.values import count_of, parse_count
 from hvdnb.errors import ClusterError, UsageError, suggestion
-from hvdnb.jupyter import auto, completion, hints, local, parsers
+from hvdnb.jupyter import auto, completion, environment, hints, local, parsers
 from hvdnb.jupyter.parsers import pulled_names, variable_names
 from hvdnb.jupyter.scale import scale
+from hvdnb.placement.gpus import take_memory_as_needed
 from hvdnb.serialization.variables import last_name
 from hvdnb.tools.doctor.command import run_doctor
 
@@ -33,9 +34,15 @@ def current() -> Cluster:
 def load_ipython_extension(shell: InteractiveShell) -> None:
     for name, text in {"line": parsers.line_help(), "cell": parsers.cell_help()}.items():
         getattr(HvdMagics, name).__doc__ = text  # What `%hvd?` and `%%hvd?` show.
+    take_memory_as_needed()
     shell.register_magics(HvdMagics)
     completion.install(shell, _worker_names)
     hints.install(shell, _worker_names)
+    environment.install(shell, is_running)
+
+
+def is_running() -> bool:
+    return _current is not None and _current.running
 
 
 def _worker_names(start: str) -> list[str]:
@@ -115,6 +122,7 @@ class HvdMagics(Magics):
         else:
             cluster._make_view = TextView
         cluster._notebook_names = self.shell.user_ns
+        cluster._notebook_variables = environment.VARIABLES
         return cluster
 
     def _switch_to(self, cluster: Cluster) -> None:
@@ -204,6 +212,13 @@ class HvdMagics(Magics):
 
     def _doctor(self, arguments: argparse.Namespace) -> None:
         run_doctor(arguments, _current)
+
+    def _pip(self, arguments: argparse.Namespace) -> None:
+        environments = current()._run_pip([arguments.action, *arguments.arguments])
+        print(
+            f"pip has run for {count_of(environments, 'environment')}. "
+            "A package that the workers have already imported changes only with %hvd restart."
+        )
 
     def _wait(self, _: argparse.Namespace) -> None:
         current().wait()

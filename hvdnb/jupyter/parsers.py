@@ -1,5 +1,6 @@
 """The commands and flags of the magics."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -25,6 +26,7 @@ COMMANDS = {
     "wait": "Wait for the background cell, and show its output.",
     "interrupt": "Stop the background cell.",
     "auto": "Send every cell to the workers, or stop doing so.",
+    "pip": "Install packages, once for each environment of the workers.",
     "doctor": "Check the environment and the cluster, and name each remedy.",
 }
 
@@ -57,8 +59,17 @@ def cell_help() -> str:
     )
 
 
+class _PipParser(Parser):
+    def parse(self, words: Sequence[str]) -> Namespace:
+        """After the first word, every flag is pip's."""
+        if len(words) < 2 or words[0].startswith("-"):
+            return super().parse(words)
+        return self.parse_args([words[0], "--", *words[1:]])
+
+
 def command_parser(command: str) -> Parser:
-    parser = Parser(f"%hvd {command}", COMMANDS[command])
+    kind = _PipParser if command == "pip" else Parser
+    parser = kind(f"%hvd {command}", COMMANDS[command])
     if command in ("push", "pull", "scatter", "gather"):
         parser.add_argument("names", nargs="+", metavar="NAME")
     if command == "start":
@@ -69,6 +80,9 @@ def command_parser(command: str) -> Parser:
         parser.add_argument("state", choices=["on", "off"])
     elif command == "doctor":
         add_doctor_options(parser)
+    elif command == "pip":
+        parser.add_argument("action", choices=["install"])
+        parser.add_argument("arguments", nargs="+", metavar="ARGUMENT", help="as for pip")
     elif command == "pull":
         source = parser.add_mutually_exclusive_group()
         source.add_argument("--rank", type=int, default=0, help="the rank to read (default 0)")

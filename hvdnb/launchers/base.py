@@ -34,6 +34,8 @@ class Launcher(ABC):
     is_remote = True
     # Whether new hosts would have to be queued for, so that these are kept for a restart.
     keeps_hosts = False
+    # Whether the hosts run an image that has been set up beforehand.
+    brings_horovod = False
     rendezvous: Rendezvous | None = None
 
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
@@ -100,6 +102,10 @@ class Launcher(ABC):
     def stop(self) -> None:  # noqa: B027
         """Gives back what outlives the coordinator's children."""
 
+    @property
+    def _python(self) -> str | None:
+        """On the hosts, outside any container."""
+        return None if self._spec.container else self._spec.python
+
     def _agent_command(self) -> list[str]:
-        python = None if self._spec.container else self._spec.python
-        return python_command("hvdnb.agent", self._folder, python=python)
+        return python_command("hvdnb.agent", self._folder, python=self._python)

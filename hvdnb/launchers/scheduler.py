@@ -42,7 +42,11 @@ class JobStatus:
 
 
 def run_command(
-    scheduler: str, command: list[str], environment: Mapping[str, str] | None = None, text: str = ""
+    scheduler: str,
+    command: list[str],
+    environment: Mapping[str, str] | None = None,
+    text: str = "",
+    with_remarks: bool = False,
 ) -> str:
     """Returns what it prints. Raises with its complaint if it fails."""
     log.debug("running %s", command[0])
@@ -64,7 +68,7 @@ def run_command(
         raise ClusterError(f"{command[0]} did not answer. Is {scheduler}'s server up?") from None
     if done.returncode:
         raise ClusterError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}.")
-    return done.stdout
+    return done.stdout + done.stderr if with_remarks else done.stdout
 
 
 def load_modules(names: Sequence[str]) -> str:
@@ -134,7 +138,9 @@ class SchedulerLauncher(Launcher):
             self._settled_status()
 
     def _agent_command(self) -> list[str]:
-        command = super()._agent_command()
+        return self._with_modules(super()._agent_command())
+
+    def _with_modules(self, command: list[str]) -> list[str]:
         if not self._spec.module:
             return command
         script = f'{load_modules(self._spec.module)} && exec "$@"'

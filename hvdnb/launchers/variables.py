@@ -17,9 +17,9 @@ def needed_to_start() -> list[str]:
     return [f"{name}={os.environ[name]}" for name in _NEEDED_TO_START if name in os.environ]
 
 
+def is_tied_to_host(name: str) -> bool:
+    return name in MASKS or bool(_TIED_TO_THIS_HOST.fullmatch(name))
+
+
 def for_other_hosts() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not (name in MASKS or _TIED_TO_THIS_HOST.fullmatch(name))
-    }
+    return {name: value for name, value in os.environ.items() if not is_tied_to_host(name)}

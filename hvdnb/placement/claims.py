@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from hvdnb.placement.gpus import uuid_of
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
 
@@ -28,7 +29,7 @@ def with_claims(topology: Topology) -> Topology:
         for kind, entries in re.findall(r"@hvdnb/\w+/(cpu|gpu)/(\S+)", table):
             claims.update(f"{kind} {entry}" for entry in entries.split(","))
     cores = (replace(c, claims=max(claims[f"cpu {n}"] for n in c.cpus)) for c in topology.cores)
-    gpus = (replace(gpu, claims=claims[f"gpu {gpu.entry}"]) for gpu in topology.gpus)
+    gpus = (replace(gpu, claims=claims[f"gpu {uuid_of(gpu.entry)}"]) for gpu in topology.gpus)
     return replace(topology, cores=tuple(cores), gpus=tuple(gpus))
 
 
@@ -48,7 +49,9 @@ class Claims:
         cpus = [str(cpu) for cpu in {cpu for p in placements for cpu in p.cpus} if pinned]
         starts = range(0, len(cpus), _CPUS_PER_NAME)
         names = [f"cpu/{','.join(cpus[i : i + _CPUS_PER_NAME])}" for i in starts]
-        names += [f"gpu/{entry}" for p in placements if p.gpu for entry in p.gpu.split(",")]
+        entries = [entry for p in placements if p.gpu for entry in p.gpu.split(",")]
+        # A name can be held once, and workers may share a card.
+        names += [f"gpu/{uuid_of(entry)}" for entry in dict.fromkeys(entries)]
         owner = os.urandom(4).hex()
         self._held += filter(None, (_hold(f"{owner}/{name}") for name in names))
         if self._turn:

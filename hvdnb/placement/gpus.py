@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -56,28 +57,51 @@ def _masked(installed: Sequence[Gpu], variable: str) -> tuple[Gpu, ...]:
 
 
 def _numa_of(entry: str, installed: Sequence[Gpu]) -> int | None:
+    found = _named(entry, installed)
+    return found.numa if found else None
+
+
+def _named(entry: str, installed: Sequence[Gpu]) -> Gpu | None:
     if entry.isdecimal():
-        return installed[int(entry)].numa if int(entry) < len(installed) else None
-    return next((gpu.numa for gpu in installed if gpu.entry.startswith(entry)), None)
+        return installed[int(entry)] if int(entry) < len(installed) else None
+    return next((gpu for gpu in installed if gpu.entry.startswith(entry)), None)
+
+
+def uuid_of(entry: str) -> str:
+    """One name for a card, however masks call it. A job's "0" may be any card of its host."""
+    found = _named(entry, _nvidia_gpus())
+    return found.entry if found else entry
+
+
+def take_memory_as_needed() -> None:
+    """For the notebook. At its first tensor, TensorFlow would claim all that every GPU has free."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
+@cache
+def _nvml() -> Any:
+    """Started once, since that can take a second. None without NVIDIA's driver."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return pynvml
+    return None
 
 
 def _nvidia_gpus() -> list[Gpu]:
-    import pynvml
-
-    gpus = []
+    gpus: list[Gpu] = []
+    if (pynvml := _nvml()) is None:
+        return gpus
     with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            for index in range(pynvml.nvmlDeviceGetCount()):
-                with suppress(pynvml.NVMLError):  # A cgroup may deny single devices.
-                    card = pynvml.nvmlDeviceGetHandleByIndex(index)
-                    # NVML writes the PCI domain with eight digits, and Linux with four.
-                    address = pynvml.nvmlDeviceGetPciInfo(card).busId.lower()[-12:]
-                    numa = _numa_node(_SYS / "bus/pci/devices" / address)
-                    devices = list(_mig_instances(pynvml, card)) or [card]
-                    gpus += [Gpu(pynvml.nvmlDeviceGetUUID(device), numa) for device in devices]
-        finally:
-            pynvml.nvmlShutdown()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # A cgroup may deny single devices.
+                card = pynvml.nvmlDeviceGetHandleByIndex(index)
+                # NVML writes the PCI domain with eight digits, and Linux with four.
+                address = pynvml.nvmlDeviceGetPciInfo(card).busId.lower()[-12:]
+                numa = _numa_node(_SYS / "bus/pci/devices" / address)
+                devices = list(_mig_instances(pynvml, card)) or [card]
+                gpus += [Gpu(pynvml.nvmlDeviceGetUUID(device), numa) for device in devices]
     return gpus
 
 
@@ -106,27 +130,33 @@ def _amd_devices() -> list[Path]:
 
 def gpu_load(entry: str) -> tuple[float | None, int | None]:
     """A device's busy fraction and used bytes, as far as its driver tells. MIG tells no load."""
-    import pynvml
-
     busy = memory = None
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            by_index = entry.isdecimal()
-            find = (
-                pynvml.nvmlDeviceGetHandleByIndex if by_index else pynvml.nvmlDeviceGetHandleByUUID
-            )
-            device = find(int(entry) if by_index else entry)
+    if pynvml := _nvml():
+        with suppress(pynvml.NVMLError):
+            device = _nvidia_device(pynvml, entry)
             memory = pynvml.nvmlDeviceGetMemoryInfo(device).used
             busy = pynvml.nvmlDeviceGetUtilizationRates(device).gpu / 100
-        finally:
-            pynvml.nvmlShutdown()
     if memory is None:
         with suppress(OSError, ValueError, IndexError):
             folder = _amd_devices()[int(entry)]
             memory = int((folder / "mem_info_vram_used").read_text())
             busy = int((folder / "gpu_busy_percent").read_text()) / 100
     return busy, memory
+
+
+def taken_memory(entry: str) -> float:
+    """The fraction of an NVIDIA GPU's memory that is in use. 0 if that is unknown."""
+    if pynvml := _nvml():
+        with suppress(pynvml.NVMLError):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(_nvidia_device(pynvml, entry))
+            return memory.used / memory.total
+    return 0.0
+
+
+def _nvidia_device(pynvml: Any, entry: str) -> Any:
+    if entry.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(entry))
+    return pynvml.nvmlDeviceGetHandleByUUID(entry)
 
 
 def _numa_node(device: Path) -> int | None:

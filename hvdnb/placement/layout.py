@@ -1,5 +1,6 @@
 """Shares hosts out among the workers. Pure: the result depends on the arguments alone."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,13 +54,15 @@ def place(hosts: Sequence[tuple[Host, Topology]], spec: ClusterSpec) -> list[Pla
             cores, gpus = _allowed_cores(topology.cores, spec.cpus), _allowed_gpus(topology, spec)
         machines.append((host, replace(topology, cores=tuple(cores), gpus=tuple(gpus))))
     uses_gpus = any(topology.gpus for _, topology in machines)
+    if spec.per_gpu and not uses_gpus:
+        raise UsageError("--per-gpu needs GPUs, and none is visible. Leave it out to use CPUs.")
     counts = _counts(machines, spec)
     placements: list[Placement] = []
     for (host, topology), count in zip(machines, counts, strict=True):
         with _naming(host, len(hosts)):
-            chosen = _chosen_gpus(topology.gpus, count) if uses_gpus else []
+            chosen = _chosen_gpus(topology.gpus, count, spec) if uses_gpus else []
         entries = [gpu.entry for gpu in chosen]
-        if spec.gpus and counts == [1]:  # For MirroredStrategy.
+        if spec.gpus and counts == [1] and not spec.per_gpu:  # For MirroredStrategy.
             entries = [",".join(gpu.entry for gpu in topology.gpus)]
         most_threads = max(1, (topology.quota or len(topology.cores) * count) // count)
         for local_rank, share in enumerate(_shares(topology.cores, chosen, count, spec)):
@@ -108,14 +111,19 @@ def _allowed_gpus(topology: Topology, spec: ClusterSpec) -> list[Gpu]:
     return list(gpus) if wanted is None else [gpus[position] for position in wanted]
 
 
-def _chosen_gpus(gpus: Sequence[Gpu], workers: int) -> list[Gpu]:
-    if len(gpus) < workers:
+def _chosen_gpus(gpus: Sequence[Gpu], workers: int, spec: ClusterSpec) -> list[Gpu]:
+    """One for each worker."""
+    needed = math.ceil(workers / spec.workers_per_gpu)
+    if len(gpus) < needed:
+        demand = f"{needed} GPUs with --per-gpu {spec.per_gpu}" if spec.per_gpu else "a GPU each"
+        share = f", share GPUs with --per-gpu {math.ceil(workers / len(gpus))}" if gpus else ""
         raise UsageError(
-            f"{workers} workers need a GPU each, and there are {len(gpus)}. "
-            "Start fewer workers, or use --gpus none to train on CPUs."
+            f"{workers} workers need {demand}, and there are {len(gpus)}. "
+            f"Start fewer workers{share}, or use --gpus none to train on CPUs."
         )
-    least_used = sorted(gpus, key=lambda gpu: gpu.claims)[:workers]
-    return [gpu for gpu in gpus if gpu in least_used]
+    least_used = sorted(gpus, key=lambda gpu: gpu.claims)[:needed]
+    chosen = [gpu for gpu in gpus if gpu in least_used]
+    return [chosen[worker * needed // workers] for worker in range(workers)]
 
 
 def _counts(machines: Sequence[tuple[Host, Topology]], spec: ClusterSpec) -> list[int]:
@@ -124,7 +132,10 @@ def _counts(machines: Sequence[tuple[Host, Topology]], spec: ClusterSpec) -> lis
     if spec.workers and not all(host.slots for host, _ in machines):
         sizes = [len(t.gpus) or t.quota or len(t.cores) for _, t in machines]
         return _apportion(sizes, spec.workers)
-    return [host.slots or len(t.gpus) or host.tasks or _cpu_workers(t) for host, t in machines]
+    return [
+        host.slots or len(t.gpus) * spec.workers_per_gpu or host.tasks or _cpu_workers(t)
+        for host, t in machines
+    ]
 
 
 def _cpu_workers(topology: Topology) -> int:

@@ -159,6 +159,17 @@ class Surroundings(NamedTuple):
     reloads_modules: bool
 
 
+class SyncedFile(NamedTuple):
+    """One file of `--sync`, by its path on the notebook's host."""
+
+    path: str
+    # None once it has been deleted.
+    content: bytes | None
+    mode: int
+    # In nanoseconds.
+    changed: int
+
+
 class JobRequest(Request[Done], tag_field="task", kw_only=True):
     """Goes to all ranks, since all begin and end a job together. Only `ranks` do its work."""
 

@@ -6,7 +6,6 @@ them there, so a layer that two of the values share is shared on the other side 
 
 import functools
 import io
-import os
 import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -92,8 +91,6 @@ class _Call:
 
 
 def _load_keras(library: str) -> None:
-    # The notebook would otherwise claim all the memory that the workers have left on their GPUs.
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     if import_module(library).__name__ != library:
         raise UsageError(
             "This object is of Keras 3, and the workers run Keras 2 (--legacy-keras). "

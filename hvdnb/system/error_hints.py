@@ -51,12 +51,12 @@ _HINTS = {
         "MPI (--module NAME), then run `hvdnb setup --mpiexec PATH`."
     ),
     r"libnccl\.so[\d.]*: cannot open": (
-        "NCCL is missing on this host. Install `tensorflow[and-cuda]` or load the site's NCCL "
+        "NCCL is missing on this host. Install the extra hvdnb[gpu] or load the site's NCCL "
         "(--module NAME). `hvdnb setup --cpu` builds a Horovod that needs none."
     ),
     r"(lib(?:cuda|cudart|cudnn|cublas)\.so[\d.]*): cannot open": (
         "CUDA's {0} is missing on this host. libcuda comes with NVIDIA's driver, and the others "
-        "with `tensorflow[and-cuda]`. Without GPUs, run `hvdnb setup --cpu` and start with "
+        "with the extra hvdnb[gpu]. Without GPUs, run `hvdnb setup --cpu` and start with "
         "--gpus none."
     ),
     r"libtensorflow\w*\.so[\d.]*: cannot open|Extension horovod\.tensorflow has not been built": (

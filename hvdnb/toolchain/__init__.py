@@ -51,7 +51,7 @@ def _ensure(asked: Choices, report: Report, *, force: bool) -> Mpi:
     if not (force or asked.source):
         # The slow path meets the same error, and reports it with a log.
         with suppress(SetupError, OSError):
-            candidate = find_candidate(with_remembered(asked))
+            candidate = find_candidate(with_remembered(asked), bool(asked.gpu))
             if candidate and candidate.is_proved():
                 return candidate.mpi
     # Imported late: downloading and building need modules that take longer than all the above.

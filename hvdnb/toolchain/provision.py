@@ -3,11 +3,12 @@
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from hvdnb.errors import SetupError
 from hvdnb.system.versions import with_untested_remark
-from hvdnb.toolchain.choices import Choices
+from hvdnb.toolchain.choices import Choices, remember, remembered_choices
 from hvdnb.toolchain.environment import (
     hides_install_folder,
     install_folder,
@@ -45,7 +46,7 @@ def provision(asked: Choices, report: Report, *, force: bool = False) -> Mpi:
     try:
         if asked.source:
             adopt_source(Path(asked.source))
-        return _provision(with_remembered(asked), log, report_and_log, force=force)
+        return _provision(asked, log, report_and_log, force=force)
     except SetupError as error:
         message = with_untested_remark(str(error))
     except OSError as error:
@@ -55,10 +56,11 @@ def provision(asked: Choices, report: Report, *, force: bool = False) -> Mpi:
     raise SetupError(f"{message}\nLog: {log.path}")
 
 
-def _provision(choices: Choices, log: Log, report: Report, *, force: bool) -> Mpi:
+def _provision(asked: Choices, log: Log, report: Report, *, force: bool) -> Mpi:
+    choices, finds_cuda_anew = with_remembered(asked), force or bool(asked.gpu)
     with locked(environment_folder() / "lock", report):
         # Looked up under the lock: whoever held it before may have done the work.
-        candidate = None if force else find_candidate(choices)
+        candidate = None if force else find_candidate(choices, finds_cuda_anew)
         if candidate and candidate.is_proved():
             return candidate.mpi
         _require_modules()
@@ -69,7 +71,18 @@ def _provision(choices: Choices, log: Log, report: Report, *, force: bool) -> Mp
                 return candidate.mpi
             _refuse_to_replace(candidate, complaint)
             report(f"The Horovod in {candidate.horovod.folder} does not work here", None)
-        return _install(choose_recipe(choices), choices.source, log, report, force=force)
+        recipe = choose_recipe(choices, finds_cuda_anew)
+        try:
+            return _install(recipe, choices.source, log, report, force=force)
+        except SetupError as error:
+            if recipe.cuda is None or choices.gpu:
+                raise
+            log.write(str(error))
+        report(f"The NCCL variant failed (see {log.path}), so Horovod is built without it", None)
+        recipe = choose_recipe(replace(choices, gpu=False))
+        mpi = _install(recipe, choices.source, log, report, force=force)
+        remember(replace(remembered_choices(), gpu=False))  # Or each start would try again.
+        return mpi
 
 
 def _require_modules() -> None:
@@ -107,10 +120,10 @@ def _install(recipe: Recipe, source: str | None, log: Log, report: Report, *, fo
         raise SetupError(f"{present.folder} would hide a new Horovod. {_unhide(present.folder)}")
     require_writable(install_folder())
     expected = recipe.tensorflow.cuda_major() if recipe.cuda else None
-    if recipe.cuda and expected and not recipe.cuda.version.startswith(f"{expected}."):
+    if recipe.cuda and expected and recipe.cuda.major != expected:
         report(
             f"Warning: the toolkit is CUDA {recipe.cuda.version} but TensorFlow uses CUDA "
-            f"{expected}; set CUDA_HOME to a matching toolkit",
+            f"{expected}; install the extra hvdnb[gpu] for a matching one",
             None,
         )
     wheel = obtain_wheel(recipe, log, report, source=source, force=force)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import horovod.tensorflow as hvd
 import keras
 import numpy as np
+import tensorflow as tf
 
 from hvdnb.errors import UsageError
 from hvdnb.training import process_sets
@@ -101,7 +102,8 @@ class Lockstep:
     def _exchange(self, vote: Vote) -> list[list[float]]:
         if self._process_set.process_set_id == 0:
             return self._supervisor.agreement.exchange(vote)
-        table = hvd.allgather(np.array([vote], np.float64), process_set=self._process_set)
+        with tf.device("CPU:0"):
+            table = hvd.allgather(np.array([vote], np.float64), process_set=self._process_set)
         return table.numpy().tolist()
 
     def _refuse(self, votes: list[Vote]) -> None:

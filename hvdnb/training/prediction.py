@@ -129,7 +129,7 @@ def _predict(
 
 
 def _outputs(model: Any, batches: Iterator[Batch], hooks: Any, reporter: Reporter) -> Iterator[Any]:
-    step = cached(model, "predict", lambda: traced(model, predict_step(model), model.jit_compile))
+    step = cached(model, "predict", lambda: traced(model, predict_step(model)))
     hooks.on_predict_begin()
     for index, batch in enumerate(batches):
         hooks.on_predict_batch_begin(index)

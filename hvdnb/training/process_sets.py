@@ -3,6 +3,7 @@
 from typing import Any
 
 import horovod.tensorflow as hvd
+import tensorflow as tf
 
 from hvdnb.worker import exchange
 
@@ -13,4 +14,5 @@ def gather(value: Any, process_set: Any) -> list[Any]:
     """Each member's value, on each member."""
     if process_set.process_set_id == EVERYONE.process_set_id:
         return exchange.gather(value)
-    return hvd.allgather_object(value, name="hvdnb_objects", process_set=process_set)
+    with tf.device("CPU:0"):
+        return hvd.allgather_object(value, name="hvdnb_objects", process_set=process_set)

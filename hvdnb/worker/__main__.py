@@ -33,7 +33,9 @@ def main() -> None:
     if (placement.gpu or "").startswith("MIG-"):  # A process can see only one instance.
         os.environ[config.gpu_mask] = placement.gpu or ""
     # tf.distribute's server would run anyone's operations. Other servers are the user's business.
-    if config.spec.strategy != "tf" and os.environ.pop("HVDNB_GUARD", None) is not None:
+    if config.spec.strategy == "tf":
+        os.environ["HVDNB_GUARD_PORT"] = "0"  # None, until the server has chosen one.
+    elif os.environ.pop("HVDNB_GUARD", None) is not None:
         os.environ["LD_PRELOAD"] = os.environ["LD_PRELOAD"].partition(":")[2]
     log_to_folder(folder, f"sentinel {rank}")
     fork_watched_worker(rank, placement.host, folder)

@@ -32,6 +32,7 @@ class Rank(NamedTuple):
 def assemble(
     spec: ClusterSpec,
     placement: Placement,
+    gpu_mask: str,
     world: Any,
     address: str,
     our_cycle_time: bool,
@@ -39,7 +40,7 @@ def assemble(
     folder: Path,
 ) -> Rank:
     spans_hosts = len(set(world.allgather(socket.gethostname()))) > 1
-    setup = RankSetup(spec, placement, world, address, spans_hosts, our_cycle_time)
+    setup = RankSetup(spec, placement, gpu_mask, world, address, spans_hosts, our_cycle_time)
     _set_variables(setup)
     log.info("loading %s", _BACKENDS[spec.framework])
     gc.disable()  # Collecting while a framework loads takes a fifth of the time, and frees little.
@@ -48,7 +49,8 @@ def assemble(
     gc.enable()
     supervisor = Supervisor(world, backend, publish)
     worker = context.Worker(world.rank, world.size, spec, backend, supervisor, publish, folder)
-    worker.sends_while_computing = spans_hosts or all(world.allgather(bool(placement.gpu)))
+    worker.has_gpus = all(world.allgather(bool(placement.gpu)))
+    worker.sends_while_computing = spans_hosts or worker.has_gpus
     context.set_worker(worker)
     return Rank(worker, {"hvdnb": hvdnb, **backend.install(supervisor)})
 

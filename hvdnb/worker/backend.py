@@ -20,6 +20,8 @@ class RankSetup:
 
     spec: ClusterSpec
     placement: Placement
+    # The variable that lists the visible GPUs.
+    gpu_mask: str
     # MPI's communicator of all ranks.
     world: Any
     # At which the other hosts reach this one.
@@ -49,6 +51,10 @@ class Activity:
 
     def communicated_seconds(self) -> float:
         return 0.0
+
+    def in_flight(self) -> int:
+        """How many a GPU has been given, and has not finished."""
+        return 0
 
     def cpu_seconds(self) -> float:
         """Of the threads that run them, which may spin while the rank is stuck."""

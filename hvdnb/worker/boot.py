@@ -54,7 +54,8 @@ def _serve(
 ) -> None:
     files = RankFiles(folder, rank)
     spec, placement, our_cycle_time = config.spec, config.placements[rank], config.our_cycle_time
-    os.environ.update(spec.environment)  # An image's own settings may have replaced them.
+    # An image's own settings may have replaced them. The mask has been narrowed since.
+    os.environ.update({k: v for k, v in spec.environment.items() if k != config.gpu_mask})
     # Horovod can only be initialised again if MPI was initialised by someone else.
     from mpi4py import MPI
 
@@ -76,7 +77,7 @@ def _serve(
         engine.publish(supervisor.job.id, event)
 
     worker, names = assemble(
-        spec, placement, world, config.address, our_cycle_time, publish, folder
+        spec, placement, config.gpu_mask, world, config.address, our_cycle_time, publish, folder
     )
 
     from hvdnb.worker import service

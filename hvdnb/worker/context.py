@@ -37,6 +37,8 @@ class Worker:
     publish: Callable[[Event], None]
     # Private to this cluster, and shared by the ranks of this host.
     folder: Path
+    # Whether every rank has one.
+    has_gpus: bool = False
     # Whether a network or a GPU can send gradients while the backward pass goes on.
     sends_while_computing: bool = False
     # Counts the jobs, alike on all ranks.

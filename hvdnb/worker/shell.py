@@ -18,7 +18,9 @@ from jupyter_client.jsonutil import json_default
 from hvdnb.internals.jupyter import IPYTHON
 from hvdnb.serialization.import_path import ImportPath
 from hvdnb.worker import interrupts, stacks
+from hvdnb.worker.context import worker
 from hvdnb.worker.output import OutputPump
+from hvdnb.worker.synced_files import on_this_host
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -95,10 +97,12 @@ class Shell:
         return sorted(f"{owner}{dot}{name}" for name in wanted)
 
     def follow_notebook(self, folder: str, import_path: list[str], reloads: bool) -> None:
+        if worker().spec.sync:
+            folder, import_path = on_this_host(folder), list(map(on_this_host, import_path))
         if folder != self._notebook_folder:
-            self._notebook_folder = folder
-            with suppress(OSError):
+            with suppress(OSError):  # It is tried again, since --sync may yet make it.
                 os.chdir(folder)
+                self._notebook_folder = folder
         self._import_path.follow(import_path)
         if reloads != self._notebook_reloads:
             self._notebook_reloads = reloads

@@ -70,6 +70,7 @@ class Supervisor:
         self._publish = publish
         self._jobs: queue.Queue[JobState] = queue.Queue()
         self._last_progress = 0
+        self._last_communicated = 0.0
         self._last_cpu = (0.0, 0.0)
         self.job = JobState("", phase=Phase.DONE)
         self.agreement = Agreement(world.Dup(), lambda: self.job.released)
@@ -203,12 +204,16 @@ class Supervisor:
         phase, computing = job.phase, False
         entered, left = self._activity.queue_counts()
         progress = entered + left + sum(agreement.count for agreement in self._agreements)
+        # Tensors also stay queued behind a slow transfer, or while NCCL connects.
+        communicated = self._activity.communicated_seconds()
+        is_transferring = communicated > self._last_communicated or self._activity.in_flight() > 0
+        self._last_communicated = communicated
         if phase == Phase.RUNNING:
             if request:
                 phase = Phase.ADDING_PROCESS_SETS
             elif any(agreement.waiting for agreement in self._agreements):
                 phase = Phase.WAITING
-            elif entered > left:
+            elif entered > left and not is_transferring:
                 phase, computing = Phase.WAITING, self._is_computing()
             elif progress == self._last_progress and self._activity.may_be_waiting():
                 phase = Phase.RUNNING if self._is_computing() else Phase.MAYBE_WAITING

@@ -212,7 +212,7 @@ def test_a_variable_that_would_win_over_the_file_is_named(tmp_path, monkeypatch,
     monkeypatch.setenv("SBATCH_ACCOUNT", "lab")
     line = "%hvd start --partition gpu --gres gpu:2 --ports 40000-40100"
     text = export(write_notebook(tmp_path, line), "sbatch").read_text()
-    assert "#SBATCH --mincpus=8\n" in text and "start --ports 40000-40100" in text
+    assert "#SBATCH --cpus-per-gpu=4\n" in text and "start --ports 40000-40100" in text
     said = capsys.readouterr().err
     assert "SBATCH_PARTITION=cpu is set" in said and "SBATCH_ACCOUNT" not in said
 

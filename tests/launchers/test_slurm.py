@@ -146,7 +146,7 @@ def test_an_allocations_gpus_are_all_used(notebook, hosts, slurm, request_, opti
 def test_a_slow_prolog_is_waited_for(notebook, slurm):
     slurm.prolog_hold.touch()
     threading.Timer(5, slurm.prolog_hold.unlink).start()
-    notebook.ok("%hvd start -n 1 --connect-timeout 1s --framework none")
+    notebook.ok("%hvd start --launcher slurm -n 1 --connect-timeout 1s --framework none")
     assert not slurm.prolog_hold.exists() and notebook.on_workers("1 + 1") == [2]
 
 

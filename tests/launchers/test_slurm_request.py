@@ -33,17 +33,20 @@ def launcher(**options):
         ({"workers": 1, "threads": 5, "sbatch_args": "-B 1:5:2"}, "--ntasks=1 --cpus-per-task=5"),
         (
             {"workers": 6, "gres": "gpu:a100:4"},
-            "--nodes=2 --ntasks=6 --gres=gpu:a100:4 --mincpus=16",
+            "--nodes=2 --ntasks=6 --gres=gpu:a100:4 --cpus-per-gpu=4",
         ),
         (
             {"workers": 8, "gres": "gpu:3090:4"},
-            "--nodes=2 --ntasks=8 --gres=gpu:3090:4 --mincpus=16",
+            "--nodes=2 --ntasks=8 --gres=gpu:3090:4 --cpus-per-gpu=4",
         ),
-        ({"gres": "gpu:2080ti,tmp:5"}, "--ntasks-per-node=1 --gres=gpu:2080ti,tmp:5 --mincpus=4"),
+        (
+            {"gres": "gpu:2080ti,tmp:5"},
+            "--ntasks-per-node=1 --gres=gpu:2080ti,tmp:5 --cpus-per-gpu=4",
+        ),
         ({"gres": "gpu:1", "sbatch_args": "--cpus-per-gpu=9"}, "--ntasks-per-node=1 --gres=gpu:1"),
         (
             {"workers": 8, "sbatch_args": "--gpus-per-node v100:4"},
-            "--nodes=2 --ntasks=8 --mincpus=16",
+            "--nodes=2 --ntasks=8 --cpus-per-gpu=4",
         ),
         ({"gres": "shard:1"}, "--gres=shard:1"),
         ({"gres": "mps:50"}, "--gres=mps:50"),
@@ -103,7 +106,6 @@ def test_each_nodes_gpus_are_read():
         "     Nodes=h1 CPU_IDs=0 Mem=9 GRES=gpu:1(IDX:3)\n"
     )
     assert read_gpus(f"{nodes}   TresPerTask=gres/gpu=1\n") == {"g08": 2, "g09": 2, "h1": 1}
-    assert read_gpus(f"{nodes}   TresPerNode=gres:gpu:2\n") == {}
 
 
 def test_a_job_is_followed_and_cancelled_on_its_own_cluster(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from hvdnb.worker.backend import Backend, RankSetup
 
 
 def load(setup: RankSetup) -> Backend:
-    notes = tensorflow_setup.load_tensorflow(setup.spec, setup.placement)
+    notes = tensorflow_setup.load_tensorflow(setup.spec, setup.placement, setup.gpu_mask)
     # Only now, since TensorFlow reads its settings as it is imported.
     from hvdnb.backends.horovod_tf.backend import HorovodBackend
 

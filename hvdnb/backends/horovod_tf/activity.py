@@ -17,6 +17,9 @@ class HorovodActivity(Activity):
     def __init__(self, has_strategy: bool) -> None:
         self._library = mpi_ops._basics.MPI_LIB_CTYPES
         self.is_complete = hasattr(self._library, "horovod_hvdnb_record")
+        self.has_nccl_edits = hasattr(self._library, "horovod_hvdnb_in_flight")
+        if self.has_nccl_edits:
+            self._library.horovod_hvdnb_in_flight.restype = ctypes.c_longlong
         # The ids of the threads that Horovod's last init has started.
         self.threads: set[str] = set()
         self._uncounted = ["collective"] if has_strategy else []
@@ -44,6 +47,9 @@ class HorovodActivity(Activity):
 
     def communicated_seconds(self) -> float:
         return self._library.horovod_hvdnb_communicated() / 1e9 if self.is_complete else 0.0
+
+    def in_flight(self) -> int:
+        return self._library.horovod_hvdnb_in_flight() if self.has_nccl_edits else 0
 
     def record_spans(self, buffer: Any) -> int:
         if not self.is_complete:

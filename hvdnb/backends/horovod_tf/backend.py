@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hvdnb.backends.horovod_tf import horovod_names, tensorflow_setup, uncounted
+from hvdnb.backends.horovod_tf import gradient_path, horovod_names, tensorflow_setup, uncounted
 from hvdnb.backends.horovod_tf.activity import HorovodActivity
 from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
 from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
@@ -24,6 +24,7 @@ class HorovodBackend(Backend):
         self._has_strategy = setup.spec.strategy == "tf"
         activity = self.activity = HorovodActivity(self._has_strategy)
         self._runtime = Runtime(setup.world.Dup(), activity, setup.our_cycle_time)
+        self._can_check_gpus = activity.has_nccl_edits
         on_gpu = bool(setup.placement.gpu)
         self.notes = tune_fusion(self._runtime, on_gpu, setup.spans_hosts, setup.our_cycle_time)
 
@@ -31,6 +32,7 @@ class HorovodBackend(Backend):
         spec, world, address = self._setup.spec, self._setup.world, self._setup.address
         self._runtime.start()
         Lifecycle(self._runtime, supervisor).install()
+        self.notes += gradient_path.choose(self._setup, self._can_check_gpus)
         self._runtime.stop()
         hvd = horovod_names.install()
         if (hvd.rank(), hvd.size()) != (world.rank, world.size):

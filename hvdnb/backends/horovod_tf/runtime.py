@@ -1,8 +1,8 @@
 """The only place that really initialises and shuts down Horovod.
 
 Horovod is up only during a job. While it is up its thread spins on a core, and shutting it down
-is also the one way to free ranks from collectives. A cycle takes milliseconds, and variables and
-traced functions survive it.
+is also the one way to free ranks from collectives. A cycle takes milliseconds, and variables,
+traced functions and NCCL's communicators survive it.
 """
 
 import atexit
@@ -34,6 +34,8 @@ class Runtime:
         self._process_sets: list[Ranks] = [tuple(range(comm.size))]
         self._up = False
         self.built_by_hvdnb = activity.is_complete
+        if activity.has_nccl_edits:
+            mpi_ops._basics.MPI_LIB_CTYPES.horovod_hvdnb_keep_communicators()
 
     def start(self) -> None:
         if self._up:

@@ -98,7 +98,14 @@ class MpiGroup(Group):
         hosts = [host for host, _ in machines]
         address, folder = _own_address(hosts), self._host_folder(hosts)
         self._worker, names = assemble(
-            spec, placement, world, address, self._our_cycle_time, self._hear, folder
+            spec,
+            placement,
+            topology.gpu_mask,
+            world,
+            address,
+            self._our_cycle_time,
+            self._hear,
+            folder,
         )
         self._supervisor = self._worker.supervisor
         self._runner = JobRunner(self._worker)

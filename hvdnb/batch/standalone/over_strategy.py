@@ -42,7 +42,7 @@ class StrategyGroup(Group):
         placement = place_rank(0, [(socket.gethostname(), topology)], spec)
         settle(placement, [placement], topology, spec)
         os.environ.update(RANK=str(self.rank), LOCAL_RANK="0", WORLD_SIZE=str(self.size))
-        for note in tensorflow_setup.load_tensorflow(spec, placement):
+        for note in tensorflow_setup.load_tensorflow(spec, placement, topology.gpu_mask):
             print(f"hvdnb: {note}", file=sys.stderr)
         import tensorflow as tf
 

@@ -37,6 +37,8 @@ class JobPods:
 class ExportedJobLauncher(Launcher):
     """Starts nothing, since each pod's agent calls by itself."""
 
+    brings_horovod = True
+
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
         pods = JobPods.here()

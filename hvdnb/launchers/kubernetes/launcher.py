@@ -39,6 +39,8 @@ _DELETION_SECONDS = 20.0
 class KubernetesLauncher(Launcher):
     """Creates an Indexed Job with one pod for each host, and follows its pods."""
 
+    brings_horovod = True
+
     def __init__(self, spec: ClusterSpec, folder: Path) -> None:
         super().__init__(spec, folder)
         self._job = f"hvd-{folder.name[-6:] or 'pod'}"

@@ -134,7 +134,8 @@ def pod_sizes(spec: ClusterSpec) -> list[int]:
 
 def workers_per_pod(spec: ClusterSpec) -> int:
     """By default one for each of a pod's GPUs, or else one."""
-    wanted = spec.per_node or len(spec.gpus or ()) or gpus_per_pod(spec) or 1
+    gpus = len(spec.gpus or ()) or gpus_per_pod(spec)
+    wanted = spec.per_node or gpus * spec.workers_per_gpu or 1
     return min(wanted, spec.workers or wanted)
 
 

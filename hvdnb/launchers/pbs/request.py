@@ -23,7 +23,7 @@ def chunks(spec: ClusterSpec) -> Chunks:
         raise UsageError(
             "--gpus chooses among the GPUs that a job has. Ask for them with --ngpus N."
         )
-    per_node = spec.per_node or spec.ngpus
+    per_node = spec.per_node or (spec.ngpus or 0) * spec.workers_per_gpu
     nodes = nodes_needed(spec, per_node)
     if spec.workers and not nodes:
         return Chunks(spec.workers, 1, are_scattered=False)

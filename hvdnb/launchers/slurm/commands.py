@@ -53,8 +53,10 @@ def submit(command: list[str], script: str, environment: Mapping[str, str]) -> J
     return JobId(*ids[-1])
 
 
-def rehearse(command: list[str], script: str, environment: Mapping[str, str]) -> None:
-    _run([*command, "--test-only"], environment, script)
+def rehearse(command: list[str], script: str, environment: Mapping[str, str]) -> int:
+    """Returns how many CPUs the job would get, or 0 if Slurm does not say."""
+    said = _run([*command, "--test-only"], environment, script, with_remarks=True)
+    return int(match[1]) if (match := re.search(r"using (\d+) processors", said)) else 0
 
 
 def status(job: JobId, environment: Mapping[str, str]) -> JobStatus | None:
@@ -95,8 +97,7 @@ def cancel(job: JobId, environment: Mapping[str, str]) -> None:
     _run(["scancel", *job.cluster_option, "--quiet", job.number], environment)
 
 
-def gpus_to_name(job: JobId, environment: Mapping[str, str]) -> dict[str, int]:
-    """By node. Empty if a step that names no GPUs gets all that the job has on its nodes."""
+def gpus_by_node(job: JobId, environment: Mapping[str, str]) -> dict[str, int]:
     command = ["scontrol", *job.cluster_option, "--details", "show", "job", job.number]
     # An array's last task has the number of the whole array, whose other tasks are shown too.
     shown = _run(command, environment).split("\nJobId=")
@@ -105,9 +106,6 @@ def gpus_to_name(job: JobId, environment: Mapping[str, str]) -> dict[str, int]:
 
 
 def read_gpus(output: str) -> dict[str, int]:
-    # A step inherits these, so one task would get one task's GPUs, or one node all nodes'.
-    if not re.search(r"\bTresPer(Task|Job|Socket)=\S*gpu", output):
-        return {}
     return {
         node: count_gpus(gres)
         for nodes, gres in re.findall(r"^ +Nodes=(\S+) .*\bGRES=(\S*)", output, re.MULTILINE)

@@ -14,13 +14,14 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, UsageError
 from hvdnb.launchers.base import Launcher
 from hvdnb.launchers.scheduler import ENDING_SECONDS, JobStatus, SchedulerLauncher
-from hvdnb.launchers.slurm import commands, request
+from hvdnb.launchers.slurm import commands, request, steps
 from hvdnb.launchers.slurm.commands import JobId
 from hvdnb.launchers.slurm.options import NEW_JOB_OPTIONS
 from hvdnb.launchers.ssh.launcher import SshLauncher
 from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.layout import hosts_needed
 from hvdnb.system.children import Child
+from hvdnb.system.processes import python_command
 
 # Slurm's commands read many of an enclosing job's variables as options. These are the site's.
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
@@ -29,10 +30,8 @@ _OPTION_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_")
 _ARRAY_PREFIX = "SLURM_ARRAY_"
 # With these sbatch would not return, or would start the workers several times.
 _UNFIT_DEFAULTS = ("SBATCH_WAIT", "SBATCH_ARRAY_INX")
-# One task takes all that the job has on its node, also beside a step that is running, and also
-# where the site binds each task to one core.
-_STEP = ["--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none"]
-_STEP += ["--mpi=none", "--export=ALL"]
+_STEPS_BY_NODE = "hvdnb.launchers.slurm.steps"
+_GPU_COUNTS = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET")
 
 
 def _outside_any_job() -> dict[str, str]:
@@ -104,16 +103,12 @@ class StepLauncher(_SlurmLauncher):
         self.hosts = hosts_needed(allocation.hosts[: spec.nodes], spec)
 
     def describe(self) -> str:
-        return f"{shlex.join(self._command(gpus=0))} &"
+        return f"{shlex.join(self._command())} &"
 
     def start(self, ticket: Ticket) -> None:
         environment = _outside_any_job() | {TICKET_VARIABLE: ticket.encode()}
-        gpus = {}
-        if any(name.startswith(("SLURM_GPUS", "SLURM_TRES_PER")) for name in os.environ):
-            gpus = commands.gpus_to_name(self._allocation.job, _outside_any_job())
-        command = self._command(sum(gpus.get(host.name, 0) for host in self.hosts))
         try:
-            self._srun = Child(command, env=environment)
+            self._srun = Child(self._command(), env=environment)
         except OSError as error:
             raise ClusterError(
                 f"srun cannot be run ({error.strerror}). Use --launcher local."
@@ -136,16 +131,11 @@ class StepLauncher(_SlurmLauncher):
             self._srun.process.terminate()
             self._srun.wait(ENDING_SECONDS)
 
-    def _command(self, gpus: int) -> list[str]:
-        count, nodes = len(self.hosts), ",".join(host.name for host in self.hosts)
-        place = [
-            f"--jobid={self._allocation.job.number}",
-            f"--nodelist={nodes}",
-            f"--nodes={count}",
-        ]
-        if gpus:
-            place.append(f"--gpus={gpus}")
-        return ["srun", *place, f"--ntasks={count}", *_STEP, *self._agent_command()]
+    def _command(self) -> list[str]:
+        job, nodes = self._allocation.job, [host.name for host in self.hosts]
+        if os.environ.keys() & _GPU_COUNTS or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""):
+            return python_command(_STEPS_BY_NODE, *job, ",".join(nodes), *self._agent_command())
+        return steps.srun_command(job, nodes, self._agent_command())
 
 
 class BatchLauncher(_SlurmLauncher):
@@ -163,7 +153,7 @@ class BatchLauncher(_SlurmLauncher):
         return SshLauncher(spec, folder)
 
     def rehearse(self) -> None:
-        commands.rehearse(self._command([]), self._script(), _outside_any_job())
+        self._rehearse([])
 
     def assumed_hosts(self) -> list[Host]:
         count = request.node_count(self._spec) or 1
@@ -194,9 +184,14 @@ class BatchLauncher(_SlurmLauncher):
     def _granted_wish(self) -> list[str]:
         for wish in request.wishes(self._spec):
             with suppress(ClusterError):
-                commands.rehearse(self._command([wish]), self._script(), _outside_any_job())
-                return [wish]
+                cpus = self._rehearse([wish])
+                # A site's own default for each GPU may be larger.
+                is_no_gain = wish.startswith("--cpus") and 0 < cpus <= self._rehearse([])
+                return [] if is_no_gain else [wish]
         return []
+
+    def _rehearse(self, wish: list[str]) -> int:
+        return commands.rehearse(self._command(wish), self._script(), _outside_any_job())
 
     def _command(self, wish: list[str]) -> list[str]:
         """Unlike `#SBATCH` lines, arguments win over the user's SBATCH_* variables."""
@@ -214,18 +209,19 @@ class BatchLauncher(_SlurmLauncher):
 
     def _script(self) -> str:
         folder, log = shlex.quote(str(self._folder)), shlex.quote(str(self._log_file))
-        step = shlex.join([*_STEP, *self._agent_command()])
+        agent = shlex.join(self._agent_command())
+        by_node = shlex.join(
+            self._with_modules(python_command(_STEPS_BY_NODE, python=self._python))
+        )
+        counts = "".join(f"${name}" for name in _GPU_COUNTS)
         kept = "|".join(["SLURM_JOB_ID", f"{_ARRAY_PREFIX}*", *_SITE_VARIABLES])
         lines = [
             "#!/bin/bash",
             f"if [ -w {folder} ]; then exec >>{log} 2>&1; fi",
-            "nodes=$SLURM_JOB_NUM_NODES gpus=",
-            "# Unless the step names its GPUs, it gets only one task's on each node.",
-            'if [ -n "$SLURM_GPUS_PER_TASK" ]; then',
-            "  gpus=--gpus=${SLURM_GPUS:-$((${SLURM_GPUS_PER_TASK##*:} * ${SLURM_NTASKS:-nodes}))}",
-            "fi",
+            f'nodes=$SLURM_JOB_NUM_NODES gpus="{counts}"',
             "# srun would take the job's task counts and sizes for its own options.",
             f"for name in ${{!SLURM_@}}; do case $name in {kept}) ;; *) unset $name ;; esac; done",
-            f"exec srun --nodes=$nodes --ntasks=$nodes $gpus {step}",
+            f"""if [ -n "$gpus" ]; then exec {by_node} $SLURM_JOB_ID '' '' {agent}; fi""",
+            f"exec srun --nodes=$nodes --ntasks=$nodes {shlex.join(steps.OPTIONS)} {agent}",
         ]
         return "\n".join(lines) + "\n"

@@ -22,12 +22,12 @@ def node_count(spec: ClusterSpec) -> int | None:
         raise UsageError(
             "--gpus chooses among the GPUs that a job has. Ask for them with --gres gpu:N."
         )
-    return nodes_needed(spec, spec.per_node or spec.gres_gpus)
+    return nodes_needed(spec, spec.per_node or spec.gres_gpus * spec.workers_per_gpu)
 
 
 def arguments(spec: ClusterSpec, job_name: str) -> list[str]:
     """For `sbatch`, before the user's own."""
-    per_node = spec.per_node or spec.gres_gpus
+    per_node = spec.per_node or spec.gres_gpus * spec.workers_per_gpu
     options = {
         "job-name": job_name,
         "nodes": node_count(spec),
@@ -53,8 +53,8 @@ def wishes(spec: ClusterSpec) -> list[str]:
         return [] if has_memory else ["--mem=0"]  # --exclusive gives the CPUs, not the memory.
     if spec.threads or _user_sets(spec, _CPU_FLAGS):
         return []
-    # Unlike --cpus-per-task, this leaves a site's larger default for each GPU in force.
-    return [f"--mincpus={cpus * spec.gres_gpus}" for cpus in _CPUS_FOR_A_GPU if spec.gres_gpus]
+    # Once tasks are counted, --mincpus only chooses among the nodes.
+    return [f"--cpus-per-gpu={cpus}" for cpus in _CPUS_FOR_A_GPU if spec.gres_gpus]
 
 
 def _takes_whole_nodes(spec: ClusterSpec) -> bool:

@@ -115,13 +115,7 @@ def _environment(recipe: Recipe, compiler: str, work: Path) -> dict[str, str]:
         paths = [str(work / "alias"), inherited.get("PYTHONPATH")]
         environment["PYTHONPATH"] = ":".join(filter(None, paths))
     if recipe.cuda:
-        environment |= {
-            "HOROVOD_GPU_OPERATIONS": "NCCL",
-            "HOROVOD_NCCL_LINK": "SHARED",
-            **({"HOROVOD_BUILD_CUDA_CC_LIST": recipe.cuda.targets} if recipe.cuda.targets else {}),
-            # Horovod asks the first nvcc on PATH which GPUs to compile for.
-            "PATH": f"{Path(recipe.cuda.nvcc).parent}:{inherited.get('PATH', os.defpath)}",
-        }
+        environment |= {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_NCCL_LINK": "SHARED"}
     return environment
 
 
@@ -133,16 +127,16 @@ def _options(recipe: Recipe, compiled: Path) -> dict[str, str]:
         "CMAKE_INSTALL_RPATH": ";".join(recipe.rpath),
         "PYTHON_EXECUTABLE": sys.executable,
         "MPI_CXX_SKIP_MPICXX": "ON",
+        # Horovod enables any nvcc that it finds, and fails if that one rejects the compiler.
+        "CMAKE_CUDA_COMPILER": "NOTFOUND",
+        "CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit": "ON",
         **_mpi_options(recipe.mpi),
     }
     if recipe.cuda is None:
-        # Horovod enables any nvcc that it finds, and fails if that one rejects the compiler.
-        return options | {
-            "CMAKE_CUDA_COMPILER": "NOTFOUND",
-            "CMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit": "ON",
-        }
+        return options
     return options | {
-        "CMAKE_CUDA_COMPILER": recipe.cuda.nvcc,
+        "CUDA_HEADER_FOLDERS": ";".join(recipe.cuda.includes),
+        "CUDA_RUNTIME": recipe.cuda.runtime_library,
         "NCCL_INCLUDE_DIR": recipe.cuda.nccl_include,
         "NCCL_LIBRARY": recipe.cuda.nccl_library,
     }
@@ -169,8 +163,8 @@ def _check(outcome: CommandResult, step: str, recipe: Recipe) -> None:
         remedy = "The compiler ran out of memory. Set CMAKE_BUILD_PARALLEL_LEVEL=1 and try again."
     elif recipe.cuda:
         remedy = (
-            "Check that the CUDA toolkit supports the compiler (CXX chooses another), "
-            "or build without GPU support: `hvdnb setup --cpu`."
+            f"Check that the CUDA in {recipe.cuda.home} is complete (CUDA_HOME chooses another), "
+            "or build without NCCL: `hvdnb setup --cpu`."
         )
     else:
         remedy = (

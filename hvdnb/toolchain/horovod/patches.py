@@ -152,24 +152,6 @@ LONGEST_FILE_FIRST = (
     ),
 )
 
-CURRENT_CUDA = (
-    # The vendored FindCUDAToolkit predates current toolkits. CMake's own takes its place.
-    Edit("CMakeLists.txt", '"${PROJECT_SOURCE_DIR}/cmake/upstream/"', ""),
-    # Current toolkits' headers need C++17.
-    Edit("horovod/common/ops/cuda/CMakeLists.txt", "CUDA_STANDARD 11", "CUDA_STANDARD 17"),
-    # TensorFlow no longer exports this function, but still hands out the stream's handle.
-    Edit(
-        "horovod/tensorflow/mpi_ops.cc",
-        "// Forward declaration of AsGpuStreamValue",
-        '#include "xla/stream_executor/stream.h"\n'
-        "namespace stream_executor::gpu {\n"
-        "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
-        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
-        "}\n"
-        "}\n@@",
-    ),
-)
-
 CPU_EDITS = (
     CURRENT_TENSORFLOW
     + REINITIALISATION
@@ -179,4 +161,3 @@ CPU_EDITS = (
     + SENT_AT_ONCE
     + LONGEST_FILE_FIRST
 )
-NCCL_EDITS = CPU_EDITS + CURRENT_CUDA

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from hvdnb.placement.gpus import MASKS
 from hvdnb.toolchain.environment import Horovod, installed_tensorflow, package_folder
 from hvdnb.toolchain.mpi.guard import guard_settings
 from hvdnb.toolchain.mpi.installation import Mpi
@@ -24,7 +25,7 @@ def prove(horovod: Horovod, mpi: Mpi, log: Log, *, nccl: bool) -> str | None:
     script = Path(__file__).with_name("two_ranks.py")
     command = [*local_command(mpi, 2), sys.executable, "-P", str(script)]
     # GPUs may be busy or absent where setup runs, so the tensors stay on the CPU.
-    environment = local_environment(mpi) | {"CUDA_VISIBLE_DEVICES": "-1"}
+    environment = local_environment(mpi) | dict.fromkeys(MASKS, "-1")
     environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if search_path := environment.get("PYTHONPATH"):  # the ranks run in another folder
         environment["PYTHONPATH"] = ":".join(map(os.path.abspath, search_path.split(":")))

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from hvdnb.toolchain.environment import TensorFlow, install_folder
 from hvdnb.toolchain.horovod.cuda import Cuda
-from hvdnb.toolchain.horovod.patches import CPU_EDITS, NCCL_EDITS, Edit
+from hvdnb.toolchain.horovod.nccl_patches import NCCL_EDITS
+from hvdnb.toolchain.horovod.patches import CPU_EDITS, Edit
 from hvdnb.toolchain.mpi.installation import Mpi
 from hvdnb.toolchain.store import digest
 
@@ -46,7 +47,7 @@ class Recipe:
                 "cpu": self.cpu_flags,
                 "tensorflow": [self.tensorflow.distributions, self.tensorflow.library_size],
                 "mpi": [self.mpi.flavour, self.mpi.version, Path(self.mpi.library).name],
-                "cuda": cuda and [cuda.version, cuda.nccl_version, cuda.targets],
+                "cuda": cuda and [cuda.version, cuda.nccl_version],
                 "rpath": self.rpath,
             }
         )
@@ -61,7 +62,8 @@ class Recipe:
 def make_recipe(tensorflow: TensorFlow, mpi: Mpi, cuda: Cuda | None) -> Recipe:
     folders = [Path(mpi.library).parent.resolve()]
     if cuda:
-        folders.append(Path(cuda.nccl_library).parent.resolve())
+        libraries = (cuda.nccl_library, cuda.runtime_library)
+        folders += [Path(library).parent.resolve() for library in libraries]
     # TensorFlow needs no entry: Horovod imports it before loading its own library.
     rpath = tuple(map(_rpath_entry, folders))
     return Recipe(tensorflow, mpi, cuda, NCCL_EDITS if cuda else CPU_EDITS, _cpu_flags(), rpath)

@@ -17,7 +17,7 @@ from hvdnb.system.files import appearing_whole
 from hvdnb.toolchain.horovod.download import download
 from hvdnb.toolchain.store import Report, cache_folder, locked
 
-# 3.18 brought CUDA C++17. CMake 4 drops policies that Horovod's bundled projects ask for.
+# Horovod's own files need 3.18. CMake 4 drops policies that Horovod's bundled projects ask for.
 _OLDEST_CMAKE, _TOO_NEW_CMAKE = Version("3.18"), Version("4")
 _BYTES_PER_JOB = 2 * 1024**3
 _MOST_JOBS = 16  # login nodes are shared

@@ -1,6 +1,7 @@
 /* Preloaded into servers that have no authentication. It acts while HVDNB_GUARD is set: they
    accept their own user, and the hosts whose addresses the variable lists, each between commas.
-   If it lists none, they listen on loopback only. */
+   If it lists none, they listen on loopback only. With HVDNB_GUARD_PORT, other ports than that
+   one are left alone: NCCL closes a connection before it is accepted, and that hides its user. */
 #include <arpa/inet.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -10,12 +11,27 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} endpoint;
+
+/* Both families have their port in the same place. */
+static int is_guarded(const endpoint *own) {
+    const char *port = getenv("HVDNB_GUARD_PORT");
+
+    if (own->any.sa_family != AF_INET && own->any.sa_family != AF_INET6)
+        return 0;
+    return !port || (own->v4.sin_port && atoi(port) == ntohs(own->v4.sin_port));
+}
+
 int bind(int fd, const struct sockaddr *address, socklen_t length) {
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
     const char *peers = getenv("HVDNB_GUARD");
 
-    if (!peers || *peers)
+    if (!peers || *peers || length < sizeof v4 || !is_guarded((const endpoint *)address))
         return syscall(SYS_bind, fd, address, length);
     if (length >= sizeof v4 && address->sa_family == AF_INET) {
         memcpy(&v4, address, sizeof v4);
@@ -37,12 +53,6 @@ int bind(int fd, const struct sockaddr *address, socklen_t length) {
     }
     return syscall(SYS_bind, fd, address, length);
 }
-
-typedef union {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-} endpoint;
 
 /* As /proc/net/tcp6 writes it. An IPv4 address becomes the IPv6 address that maps it. */
 static void spell(const endpoint *end, char *text) {
@@ -94,7 +104,7 @@ static int is_welcome(int connection, const char *peers) {
 
     if (getsockname(connection, &own.any, &own_length))
         return 0;
-    if (own.any.sa_family != AF_INET && own.any.sa_family != AF_INET6)
+    if (!is_guarded(&own))
         return 1;
     if (getpeername(connection, &peer.any, &peer_length))
         return 0;

@@ -44,10 +44,12 @@ def local_command(mpi: Mpi, ranks: int) -> list[str]:
 
 def local_settings(mpi: Mpi) -> dict[str, str]:
     """They leave the ranks no transport which would listen on the network."""
+    settings = {"NCCL_SOCKET_IFNAME": "=lo"}
     if mpi.flavour == "openmpi":
         transport = "vader" if _is_before_5(mpi) else "sm"
-        return {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": f"self,{transport}", "OMPI_MCA_osc": "^ucx"}
-    settings = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
+        settings |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": f"self,{transport}"}
+        return settings | {"OMPI_MCA_osc": "^ucx"}
+    settings |= {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
     if mpi.flavour == "intelmpi":
         settings["I_MPI_FABRICS"] = "shm"
     return settings | _UNPINNED.get(mpi.flavour, {})
@@ -110,7 +112,7 @@ def network_settings(
     return settings | _UNPINNED.get(mpi.flavour, {})
 
 
-def port_settings(mpi: Mpi, first: int, last: int) -> dict[str, str]:
+def port_settings(mpi: Mpi, first: int, last: int, has_fabric: bool) -> dict[str, str]:
     """For MPI's launcher, and for each library that may carry its messages over TCP."""
     settings = {
         "UCX_TCP_PORT_RANGE": f"{first}-{last}",
@@ -121,8 +123,11 @@ def port_settings(mpi: Mpi, first: int, last: int) -> dict[str, str]:
         settings["I_MPI_PORT_RANGE"] = f"{first}:{last}"
     if mpi.flavour != "openmpi":
         return settings | {"MPIR_CVAR_CH3_PORT_RANGE": f"{first}:{last}"}
+    if not has_fabric:  # UCX and libfabric would open a dozen ports in each rank, and use none.
+        settings |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^uct,ofi", "OMPI_MCA_osc": "^ucx"}
     daemons = "OMPI_MCA_oob_tcp" if _is_before_5(mpi) else "PRTE_MCA_oob_tcp"
     return settings | {
+        "OMPI_MCA_btl_tcp_disable_family": "6",
         f"{daemons}_dynamic_ipv4_ports": f"{first}-{last}",
         "OMPI_MCA_btl_tcp_port_min_v4": str(first),
         "OMPI_MCA_btl_tcp_port_range_v4": str(last - first + 1),

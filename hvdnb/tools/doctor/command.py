@@ -2,10 +2,13 @@
 
 import argparse
 import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
 
 from hvdnb.client.cluster import Cluster
 from hvdnb.tools.doctor import bug_report
 from hvdnb.tools.doctor.examination import examine
+from hvdnb.tools.doctor.gpu_trials import examine_gpus
 from hvdnb.tools.doctor.report import DoctorReport
 
 
@@ -13,6 +16,10 @@ def run_doctor(arguments: argparse.Namespace, cluster: Cluster | None = None) ->
     if arguments.report:
         bug_report.check_destination(arguments.report)
     findings = examine(arguments.data, cluster)
+    if arguments.gpu:
+        with redirect_stdout(sys.stderr):  # The workers may print.
+            trials = [replace(f, hosts=tuple(findings.hosts)) for f in examine_gpus(cluster)]
+        findings = replace(findings, findings=[*findings.findings, *trials])
     print(findings.as_json() if arguments.json else findings.as_text())
     if arguments.report:
         print(bug_report.write_bug_report(arguments.report, findings), file=sys.stderr)

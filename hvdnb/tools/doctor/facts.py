@@ -87,6 +87,8 @@ class HostFacts:
     open_files: Limit
     locked_memory: Limit
     storage: list[Storage]
+    nccl_wheels: tuple[str, ...] = ()
+    has_amd_gpus: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from pathlib import Path
 def add_doctor_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument(
+        "--gpu", action="store_true", help="also train on the GPUs, and try the usual faults"
+    )
+    parser.add_argument(
         "--report",
         type=lambda text: Path(text).expanduser(),
         metavar="FILE",

@@ -31,6 +31,10 @@ IS_SPLIT = (
 )
 
 
+def first_reducer(model: Any) -> Any:
+    return next(filter(None, map(reducer_of, optimizers_of(model))), None)
+
+
 def reducer_of(optimizer: Any) -> Reducer | None:
     """Also looks inside the LossScaleOptimizer that `compile` adds for mixed precision."""
     while optimizer is not None:

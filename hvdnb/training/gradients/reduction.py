@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
@@ -22,12 +23,17 @@ from hvdnb.worker.context import worker
 
 # Fewer rows of data may hold the same range of ids on all ranks by chance.
 _FEWEST_POSITIONS = 4
+_sparsely_updated: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def variable_key(variable: Any) -> int:
     """The same for a Keras 3 variable and the TensorFlow variable that it wraps."""
     value = getattr(variable, "value", None)
     return id(value if isinstance(value, tf.Variable) else variable)
+
+
+def has_had_sparse_gradient(variable: Any) -> bool:
+    return variable_key(variable) in _sparsely_updated
 
 
 def _scaled(gradient: Any, factor: Any) -> Any:
@@ -205,6 +211,7 @@ class Reducer:
     def _join_slices(self, slices: Any, variable: Any) -> Any:
         if self.op not in (hvd.Average, hvd.Sum):
             raise UsageError("Sparse gradients can only be summed. Pass sparse_as_dense=True.")
+        _sparsely_updated[variable_key(variable)] = variable
         with tf.device(self.device_sparse):
             values, indices = (
                 collective(hvd.allgather, tensor, process_set=self.process_set)

@@ -14,14 +14,13 @@ from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.training.data import file_caches, pipelines
 from hvdnb.training.data.sharding import OVERLAPPING_PARTS
 from hvdnb.training.gradients import tapes
-from hvdnb.training.gradients.optimizers import IS_KERAS_2, optimizers_of, reducer_of
-from hvdnb.training.keras import callback_rules, overrides
+from hvdnb.training.gradients.optimizers import IS_KERAS_2, first_reducer
+from hvdnb.training.keras import callback_rules, overrides, step_functions
 from hvdnb.training.keras.callbacks import BroadcastGlobalVariablesCallback, Logs
 from hvdnb.training.lockstep import Lockstep, Point
 from hvdnb.training.model_state import replicas
 from hvdnb.training.step import random_draws
-from hvdnb.training.step.direct_calls import DirectCalls
-from hvdnb.training.step.steps import distributed_step, note_xla_off
+from hvdnb.training.step.xla import note_xla_off
 from hvdnb.worker.context import note, training, worker
 from hvdnb.worker.progress import Reporter
 
@@ -107,10 +106,6 @@ class _Progress(keras.callbacks.Callback):
             reporter.report(logs)
 
 
-def _reducer(model: Any) -> Any:
-    return next(filter(None, map(reducer_of, optimizers_of(model))), None)
-
-
 def _with_progress(method: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(method)
 
@@ -144,7 +139,7 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
                 "with --legacy-keras."
             )
         return proceed(callbacks)
-    reducer = _reducer(model)
+    reducer = first_reducer(model)
     if reducer is None or not reducer.process_set.included():
         history = proceed(callbacks)
         if reducer is None:
@@ -169,46 +164,6 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
     if len(process_set.ranks) == worker().size:
         replicas.record_fit(model, CHANGED_ON_ONE_RANK)
     return history
-
-
-def _calling_directly(
-    model: Any, step: Callable[..., Any], keras_function: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Keras's own way from an iterator to a step takes half as long as a small model's step."""
-    direct = DirectCalls(tf.function(step, reduce_retracing=True))
-
-    def train_function(iterator: Any) -> Any:
-        if model.steps_per_execution != 1 or not isinstance(iterator, tf.data.Iterator):
-            return keras_function(iterator)
-        batch = next(iterator)
-        if all(isinstance(part, tf.Tensor) for part in tf.nest.flatten(batch)):
-            return direct(batch)
-        return keras_function([batch])
-
-    return train_function
-
-
-def _hook_make_train_function(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def make_train_function(model: Any, force: bool = False) -> Any:
-        if _reducer(model) is None or (model.train_function is not None and not force):
-            return original(model, force)
-        own = {name: value for name, value in vars(model).items() if name == "train_step"}
-        jit_compile = model.jit_compile
-        # Keras reads both here and never again. The step does its own compiling.
-        step = vars(model)["train_step"] = distributed_step(model, reduce_all=False)
-        model.jit_compile = False
-        try:
-            original(model, force)
-            if not model.run_eagerly:
-                model.train_function = _calling_directly(model, step, model.train_function)
-            return None
-        finally:
-            model.jit_compile = jit_compile
-            del vars(model)["train_step"]
-            vars(model).update(own)
-
-    return make_train_function
 
 
 def _hook_input_pipelines() -> None:
@@ -236,5 +191,4 @@ def install() -> None:
         method = _with_progress(getattr(model, name), lambda _, callbacks, run: run(callbacks))
         KERAS.patch(model, name, method)
     if not IS_KERAS_2:
-        method = _hook_make_train_function(model.make_train_function)
-        KERAS.patch(model, "make_train_function", method)
+        step_functions.install()

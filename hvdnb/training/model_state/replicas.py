@@ -24,6 +24,7 @@ from hvdnb.training.gradients.optimizers import (
     sharding_of,
 )
 from hvdnb.training.gradients.reduction import variable_key
+from hvdnb.training.model_state import rounding
 from hvdnb.training.model_state.layer_constants import LEARNED, Constant, constants_of
 from hvdnb.training.model_state.optimizer_alignment import build_alike
 from hvdnb.training.process_sets import EVERYONE
@@ -137,6 +138,7 @@ def spread_seeds(model: Any, process_set: Any = EVERYONE) -> None:
 
 def average_statistics(model: Any, has_trained: bool = True, process_set: Any = EVERYONE) -> None:
     """Evens out non-trainable state, such as batch-norm statistics."""
+    rounding.even_out(shared_weights(model), process_set)
     statistics = [weight for weight in shared_weights(model) if not weight.trainable]
     changed = [statistics[position] for position in _differing(statistics, process_set)]
     if not changed:
@@ -239,6 +241,7 @@ def first_ranks_model(model: Any, is_quiet: bool = False) -> Iterator[None]:
         yield
         return
     weights = shared_weights(model)
+    rounding.even_out(weights, EVERYONE)
     changed = [weights[position] for position in _differing(weights)]
     constants = [constant for constant, _ in _differing_constants(_shared_layers(model))]
     learned = [constant for constant in constants if constant.attribute in LEARNED]
@@ -268,6 +271,7 @@ def check_sync(model: keras.Model) -> None:
     """
     worker()
     weights = shared_weights(model)
+    rounding.even_out(weights, EVERYONE)
     differences = [(name_of(weights[place]), ranks) for place, ranks in _differing(weights).items()]
     constants = _differing_constants(_shared_layers(model))
     differences += [(constant.name, ranks) for constant, ranks in constants]

@@ -14,9 +14,9 @@ from hvdnb.training.gradients.reduction import Reducer
 from hvdnb.training.step.batch_statistics import ignored_class
 from hvdnb.training.step.direct_calls import DirectCalls
 from hvdnb.training.step.tracing import Step, within
+from hvdnb.training.step.xla import compiled_if_possible, holds_collectives, note_xla_off, uses_xla
 from hvdnb.training.verification import suspects
 from hvdnb.training.verification.report import Part
-from hvdnb.worker.context import note
 
 StepFunction = Callable[..., Any]
 _SIZES_TRACED = 6
@@ -32,19 +32,10 @@ def _gradients_follow_loss(model: Any) -> bool:
     return model.built and not any(overwritten)
 
 
-def note_xla_off(reason: str) -> None:
-    note(f"training runs without XLA, which has no kernels for Horovod: {reason}.")
-
-
 def _undecorated(model: Any, name: str) -> StepFunction:
     """A tf.function of the user's would keep the trace of an earlier, undistributed call."""
     step = getattr(model, name)
     return getattr(step, "python_function", step)
-
-
-def _holds_collectives(compiled: Any, *arguments: Any) -> bool:
-    operations = compiled.get_concrete_function(*arguments).graph.get_operations()
-    return any(operation.type.startswith("Horovod") for operation in operations)
 
 
 def distributed_step(model: Any, reduce_all: bool, eager: bool = False) -> StepFunction:
@@ -65,7 +56,7 @@ def distributed_step(model: Any, reduce_all: bool, eager: bool = False) -> StepF
         with within(step):
             return train_step(data)
 
-    if eager or not model.jit_compile or model.run_eagerly:
+    if eager or not uses_xla(model):
         return plain
     if not is_keras_3_step:
         note_xla_off("this is Keras 2" if IS_KERAS_2 else "the model has its own train_step")
@@ -92,7 +83,7 @@ def _split_for_xla(
 
     @tf.autograph.experimental.do_not_convert
     def split(data: Any, share: Any = None) -> Any:
-        if _holds_collectives(compute, data, share):
+        if holds_collectives(compute, data, share):
             note_xla_off("the model's layers or loss need a collective")
             return plain(data, share)
         logs, gradients = compute(data, share)
@@ -130,15 +121,7 @@ def test_step(model: Any, eager: bool = False) -> StepFunction:
         with within(Step(share, model=model, is_on_all_ranks=is_on_all_ranks)):
             return own_step(data)
 
-    if eager or not model.jit_compile or model.run_eagerly:
-        return plain
-    compiled = tf.function(plain, jit_compile=True)
-
-    @tf.autograph.experimental.do_not_convert
-    def compiled_if_possible(data: Any, share: Any) -> Any:
-        return (plain if _holds_collectives(compiled, data, share) else compiled)(data, share)
-
-    return compiled_if_possible
+    return compiled_if_possible(plain) if uses_xla(model) and not eager else plain
 
 
 def predict_step(model: Any) -> StepFunction:
@@ -148,7 +131,7 @@ def predict_step(model: Any) -> StepFunction:
         with within(Step(model=model, is_on_all_ranks=False)):
             return own_step(data)
 
-    return step
+    return compiled_if_possible(step) if uses_xla(model) else step
 
 
 def cached(model: Any, kind: str, make: Callable[[], Any]) -> Any:
@@ -180,7 +163,7 @@ class _Cache:
         self.entries: dict[str, Any] = {}
 
 
-def traced(model: Any, function: StepFunction, jit: bool = False) -> StepFunction:
+def traced(model: Any, function: StepFunction) -> StepFunction:
     """Traces each batch size apart, of which there are few. Where the size is left open, Keras
     counts an output's own loss once per batch instead of once per row."""
     if model.run_eagerly:
@@ -193,7 +176,7 @@ def traced(model: Any, function: StepFunction, jit: bool = False) -> StepFunctio
             rows = rows if len(by_rows) < _SIZES_TRACED else None
         if rows not in by_rows:
             # A partial of its own keeps TensorFlow from warning of these traces as repeats.
-            graph = tf.function(partial(function), jit_compile=jit, reduce_retracing=True)
+            graph = tf.function(partial(function), reduce_retracing=True)
             by_rows[rows] = DirectCalls(graph)
         return by_rows[rows](batch, *more)
 

@@ -7,11 +7,13 @@ import socket
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import metadata
 
 from hvdnb import toolchain
-from hvdnb.errors import HvdnbError
+from hvdnb.errors import HvdnbError, SetupError
+from hvdnb.placement.gpus import NVIDIA_MASK
 from hvdnb.placement.topology import local_topology
-from hvdnb.toolchain.environment import installed_horovod
+from hvdnb.toolchain.environment import installed_horovod, installed_tensorflow
 from hvdnb.toolchain.horovod.cuda import find_cuda
 from hvdnb.tools.doctor.facts import Failure, HostFacts, LauncherFacts, SoftwareFacts
 from hvdnb.tools.doctor.gather import machine
@@ -49,12 +51,25 @@ def _host(
         has_avx=machine.has_avx(),
         gpus=gpus,
         nccl_of_build=cuda_of_build.get("nccl_version"),
-        can_build_nccl=gpus > 0 and find_cuda() is not None,
+        can_build_nccl=gpus > 0 and _can_build_nccl(),
+        nccl_wheels=_nccl_wheels(),
         ports=machine.fabric_ports(),
         open_files=machine.limit(resource.RLIMIT_NOFILE),
         locked_memory=machine.limit(resource.RLIMIT_MEMLOCK),
         storage=[describe_storage(path) for path in data or default_data()],
+        has_amd_gpus=gpus > 0 and local_topology().gpu_mask != NVIDIA_MASK,
     )
+
+
+def _can_build_nccl() -> bool:
+    with suppress(SetupError):
+        return find_cuda(installed_tensorflow().cuda_major()) is not None
+    return False
+
+
+def _nccl_wheels() -> tuple[str, ...]:
+    found = metadata.distributions()
+    return tuple(sorted({d.name for d in found if (d.name or "").startswith("nvidia-nccl-cu")}))
 
 
 def _mpi_linked_to_horovod() -> str | None:

@@ -9,7 +9,7 @@ from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding
 from hvdnb.tools.doctor.judge.imports import excerpt
 
-_INSTALL = "Run `pip install 'tensorflow[and-cuda]'`"
+_INSTALL = "Install the extra hvdnb[gpu]"
 _OPT_OUT = "To train on CPUs, start with --gpus none."
 
 
@@ -35,6 +35,13 @@ def judge_gpus(host: HostFacts) -> Iterator[Finding]:
             "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`, and name the GPUs that work "
             "with --gpus.",
         )
+    elif host.has_amd_gpus:
+        yield Finding(
+            "gpus",
+            "problem",
+            f"TensorFlow sees no GPU, though the host has {host.gpus} of AMD's.",
+            f"Uninstall tensorflow, install tensorflow-rocm, and run `hvdnb setup`. {_OPT_OUT}",
+        )
     elif software.tensorflow_has_cuda:
         yield Finding(
             "gpus",
@@ -57,7 +64,15 @@ def judge_nccl(host: HostFacts) -> Iterator[Finding]:
     loaded, built = host.software.versions.get("NCCL"), host.nccl_of_build
     if has_nccl is None:
         return
-    if loaded and built and version_numbers(loaded)[:2] < version_numbers(built)[:2]:
+    if len(host.nccl_wheels) > 1:
+        yield Finding(
+            "nccl",
+            "warning",
+            f"{' and '.join(host.nccl_wheels)} share one folder, so one has replaced the other.",
+            "Uninstall both and install the extra hvdnb[gpu] again. Give PyTorch an environment "
+            "of its own.",
+        )
+    elif loaded and built and version_numbers(loaded)[:2] < version_numbers(built)[:2]:
         yield Finding(
             "nccl",
             "warning",
@@ -67,12 +82,15 @@ def judge_nccl(host: HostFacts) -> Iterator[Finding]:
     elif has_nccl:
         yield Finding("nccl", "ok", f"Horovod has NCCL {loaded or 'linked in'}.")
     elif host.gpus:
-        prepare = "Put nvcc on PATH, and install `tensorflow[and-cuda]` or set NCCL_HOME. "
+        prepare = "" if host.can_build_nccl else f"{_INSTALL}, or set CUDA_HOME and NCCL_HOME. "
+        remedy = f"{prepare}Run `hvdnb setup --gpu`."
+        if host.has_amd_gpus:
+            remedy = "Use a site's own Horovod, built with RCCL."
         yield Finding(
             "nccl",
             "warning",
             "Horovod was built without NCCL, so gradients go through the host's memory.",
-            f"{'' if host.can_build_nccl else prepare}Run `hvdnb setup --gpu`.",
+            remedy,
         )
     else:
         yield Finding("nccl", "ok", "Without GPUs, NCCL is not needed.")
