@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup sidebar demo lab lint test test-all test-long test-release differential soak bench
+.PHONY: setup sidebar demo lab lint test test-all test-long test-xla test-gpu test-release differential soak bench
 
 # `hvdnb setup` returns at once when Horovod still fits the installed TensorFlow.
 setup: $(VENV)/installed
@@ -43,6 +43,14 @@ test-all: setup sidebar
 test-long: setup
 	tests/testbed/install.sh
 	$(BIN)/pytest -n 2 -m long --ignore tests/release
+
+test-xla: setup
+	$(BIN)/pytest --xla -m 'not long' tests/training
+
+test-gpu: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --editable '.[gpu]'
+	$(BIN)/hvdnb setup --gpu
+	$(BIN)/pytest --gpu tests/gpu
 
 test-release: setup
 	$(BIN)/pytest -rP tests/release

@@ -15,9 +15,21 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+AS_ON_A_GPU = """
+from keras.src.trainers.trainer import Trainer, model_supports_jit
+Trainer._resolve_auto_jit_compile = model_supports_jit
+"""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="only the tests that need a real GPU")
+    parser.addoption("--xla", action="store_true", help="workers use XLA by default, as on a GPU")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Run in parallel, a folder's tests stay in one process, and so share their clusters."""
+    items[:] = [i for i in items if bool(i.get_closest_marker("gpu")) == config.getoption("gpu")]
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
@@ -35,7 +47,7 @@ def private_registry():
 
 
 @pytest.fixture(scope="session")
-def clusters(private_registry):
+def clusters(private_registry, pytestconfig):
     """Gives the shared cluster of a size. An idle one costs no CPU."""
     started = {}
 
@@ -47,6 +59,8 @@ def clusters(private_registry):
             "import os, sys, time, numpy as np, tensorflow as tf, keras\n"
             "r, t, kept = hvd.rank(), tf.ones(2), 'kept'"
         )
+        if pytestconfig.getoption("xla"):
+            cluster.run(AS_ON_A_GPU)
         return cluster
 
     yield get

@@ -92,7 +92,9 @@ class Generation:
             agents.send(host.name, Prepare(host_plan))
         agents.send(launcher.hosts[0].name, StartMpiexec(plan.mpiexec, needs_relay=len(hosts) > 1))
         address = network.controller_address(list(hosts.values()))
-        ports = self._reserve_ports() if spec.ports and address != LOOPBACK else []
+        ports = (
+            self._reserve_ports(plan.launcher_ports) if spec.ports and address != LOOPBACK else []
+        )
         self._controller = spawn(controller_command(self._folder, address, ports), 1)
         topologies = {host.name: found.topology for host, found in hosts.items()}
         self.publish(
@@ -109,10 +111,10 @@ class Generation:
                 settings = self._engine_settings() | {"interface": f"tcp://{way}"}
                 agents.send(host.name, WriteFile(ENGINE_FILE, json.dumps(settings)))
 
-    def _reserve_ports(self) -> list[int]:
+    def _reserve_ports(self, taken: range) -> list[int]:
         ports: list[int] = []
         for _ in range(_ENGINE_PORTS):
-            self._reservations.append(reserve_port("", self._spec.ports, ports))
+            self._reservations.append(reserve_port("", self._spec.ports, [*taken, *ports]))
             ports.append(port_of(self._reservations[-1]))
         return ports
 

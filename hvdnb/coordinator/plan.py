@@ -1,6 +1,7 @@
 """From what the hosts have to what runs on them. A dry run prints this same plan."""
 
 import os
+import random
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,7 @@ TUNED = {
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 HASH_SEED = "PYTHONHASHSEED"
-_PORTS_BESIDE_WORKERS = 12
+_LAUNCHER_PORTS, _PORTS_BESIDE_WORKERS = 4, 16
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,15 @@ class LaunchPlan:
     # Runs on the first host.
     mpiexec: list[str]
     network: str | None
+    # With --ports, those that are left to `mpiexec`.
+    launcher_ports: range
 
 
 def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path) -> LaunchPlan:
     placements = place([(host, inventory.topology) for host, inventory in hosts.items()], spec)
     first = next(iter(hosts.values()))
     mpi, counts = first.software.mpi, Counter(placement.host for placement in placements)
+    launcher_ports = _launcher_ports(spec)
     if len(hosts) == 1:
         command, networks = mpiexec.local_command(mpi, len(placements)), None
         addresses, transports = [LOOPBACK], [mpiexec.local_settings(mpi)]
@@ -58,7 +62,7 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
         chosen = {name for inventory in hosts.values() for name in inventory.mpi_parameters}
         transports = [
             mpiexec.network_settings(mpi, port.interface, networks, inventory.has_fabric, chosen)
-            | (mpiexec.port_settings(mpi, *spec.ports, inventory.has_fabric) if spec.ports else {})
+            | (mpiexec.port_settings(mpi, *spec.ports, launcher_ports) if spec.ports else {})
             for port, inventory in zip(ports, hosts.values(), strict=True)
         ]
     every_address = {address for inventory in hosts.values() for address in _addresses(inventory)}
@@ -92,7 +96,17 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
         peers = sorted(every_address - _addresses(inventory))
         plans.append(HostPlan(config, defaults, settings, peers))
     worker = python_command("hvdnb.worker", folder, python=first.software.python)
-    return LaunchPlan(placements, plans, [*command, *spec.mpi_args, *worker], networks)
+    return LaunchPlan(
+        placements, plans, [*command, *spec.mpi_args, *worker], networks, launcher_ports
+    )
+
+
+def _launcher_ports(spec: ClusterSpec) -> range:
+    """At random, since another cluster's launcher may be on the same host."""
+    if not spec.ports:
+        return range(0)
+    first = random.SystemRandom().randint(spec.ports[0], spec.ports[1] + 1 - _LAUNCHER_PORTS)
+    return range(first, first + _LAUNCHER_PORTS)
 
 
 def _check_port_count(spec: ClusterSpec, workers: int) -> None:

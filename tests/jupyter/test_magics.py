@@ -402,3 +402,17 @@ def test_every_command_has_help(kernel):
     for command in COMMANDS:
         assert f"usage: %hvd {command}" in kernel.ok(f"%hvd {command} --help").text
     assert "--input NAMES" in kernel.ok("%%hvd --help\npass").text
+
+
+def test_env_reaches_the_running_workers(kernel):
+    kernel.ok("%reload_ext hvdnb\nplace = 'a b=c'\n%env DATA_PLACE=$place\n%set_env EPOCHS 3")
+    show = "%%hvd\nimport os\nprint(os.environ['DATA_PLACE'], os.environ['EPOCHS'], os.environ['RANK'] == str(r))"
+    assert "its own RANK" in kernel.ok("%env RANK=7").text
+    assert kernel.ok(show).text == "a b=c 3 True\n"
+    assert "--env TF_SOME_SETTING" in kernel.ok("%env TF_SOME_SETTING=1\n%env EPOCHS=4").text
+    assert kernel.ok(show).text == "a b=c 4 True\n"
+    kernel.ok("import os; del os.environ['RANK']")
+
+
+def test_the_kernels_tensorflow_is_kept_from_taking_all_gpu_memory(kernel):
+    assert kernel.value("__import__('os').environ['TF_FORCE_GPU_ALLOW_GROWTH']") == "true"

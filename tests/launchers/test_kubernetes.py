@@ -214,3 +214,12 @@ def test_waiting_pods_go_at_the_deadline_of_a_killed_coordinator(
 def kill_coordinator(hosts):
     (coordinator,) = [p for p in hosts.processes("login") if "hvdnb.coordinator" in p.cmdline()]
     coordinator.send_signal(signal.SIGKILL)
+
+
+def test_files_and_variables_reach_a_pod_that_cannot_make_the_notebooks_folder(notebook, start):
+    notebook.ok("%env SET_BEFORE=yes")
+    notebook.ok(f"{start} --framework none --sync beside.py")
+    cell = (
+        "import beside, os\nbeside.VALUE, os.listdir().count('beside.py'), os.environ['SET_BEFORE']"
+    )
+    assert notebook.on_workers(cell) == [(7, 1, "yes")]

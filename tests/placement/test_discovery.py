@@ -28,6 +28,7 @@ def host(monkeypatch, tmp_path):
     def unsupported(*_):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
+    monkeypatch.setattr(gpus, "_nvml", gpus._nvml.__wrapped__)
     monkeypatch.setattr(gpus, "_SYS", tmp_path)
     monkeypatch.setattr(gpus, "_ROCM_HOME", str(tmp_path / "rocm"))
     monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
@@ -38,7 +39,6 @@ def host(monkeypatch, tmp_path):
         cards = ["GPU-aaaa", "GPU-bbbb", "GPU-split"]
         answers = {
             "Init": lambda: None,
-            "Shutdown": lambda: None,
             "DeviceGetCount": lambda: len(cards),
             "DeviceGetHandleByIndex": cards.__getitem__,
             "DeviceGetUUID": str,
@@ -71,6 +71,7 @@ def test_nvml_lists_cards_and_mig_instances_with_their_numa_nodes(host):
     assert visible_gpus() == (expected, "CUDA_VISIBLE_DEVICES")
     host.set("CUDA_VISIBLE_DEVICES", "1, GPU-aa")
     assert visible_gpus()[0] == (Gpu("1", 0), Gpu("GPU-aa", 1))
+    assert [gpus.uuid_of(entry) for entry in ("1", "GPU-aa", "9")] == ["GPU-bbbb", "GPU-aaaa", "9"]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,8 @@ state._memory_growth_map = dict.fromkeys(cards)
 second = layout(machine(1, 2, ("2", "5")))[1]
 
 os.environ["CUDA_VISIBLE_DEVICES"] = "2,5"
-assert pin_gpu(tf.config, second) == []
+os.environ["HIP_VISIBLE_DEVICES"] = "0"  # Slurm sets every vendor's.
+assert pin_gpu(tf.config, second, "CUDA_VISIBLE_DEVICES") == []
 assert tf.config.get_visible_devices("GPU") == cards[1:]
 assert tf.config.experimental.get_memory_growth(cards[1])
 
@@ -129,11 +131,11 @@ tf.config.experimental.set_visible_devices(gpus[second.local_rank], "GPU")
 # A launcher that gives each task one device.
 os.environ["CUDA_VISIBLE_DEVICES"] = "5"
 state._physical_devices.pop()
-assert pin_gpu(tf.config, second) == []
+assert pin_gpu(tf.config, second, "CUDA_VISIBLE_DEVICES") == []
 assert tf.config.get_visible_devices("GPU") == cards[:1]
 
 state._physical_devices.pop()
-assert "does not see the GPUs" in pin_gpu(tf.config, second)[0]
+assert "does not see the GPUs" in pin_gpu(tf.config, second, "CUDA_VISIBLE_DEVICES")[0]
 """
 
 

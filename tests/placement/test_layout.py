@@ -143,3 +143,22 @@ def test_cores_come_from_the_gpus_numa_node():
 def test_a_shortage_is_refused(options, words):
     with pytest.raises(UsageError, match=words):
         layout(machine(1, 4, ("GPU-a",)), machine(1, 4), **options)
+
+
+@given(st.integers(1, 8), st.integers(1, 4), st.integers(0, 32))
+def test_workers_share_as_few_gpus_as_per_gpu_allows(gpus, per_gpu, workers):
+    host = machine(2, 16, [str(n) for n in range(gpus)])
+    if workers > gpus * per_gpu:
+        with pytest.raises(UsageError, match=f"--per-gpu {-(-workers // gpus)}, or"):
+            layout(host, per_gpu=per_gpu, workers=workers)
+        return
+    placements = layout(host, per_gpu=per_gpu, workers=workers or None)
+    users = Counter(placement.gpu for placement in placements)
+    assert len(placements) == (workers or gpus * per_gpu) and max(users.values()) <= per_gpu
+    assert len(users) == -(-len(placements) // per_gpu)
+
+
+@pytest.mark.parametrize("options", [{}, {"gpus": "none"}])
+def test_per_gpu_without_a_gpu_is_refused(options):
+    with pytest.raises(UsageError, match="--per-gpu needs GPUs"):
+        layout(machine(1, 2), per_gpu=2, **options)

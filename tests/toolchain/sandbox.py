@@ -1,7 +1,6 @@
 """Throw-away Python environments, so that setup tests leave the one that runs them alone."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import pytest
 from support import pretend_tensorflow
 
 import hvdnb
-from hvdnb.toolchain.store import appearing_whole, cache_folder
+from hvdnb.toolchain.store import appearing_whole, cache_folder, locked, report_nothing
 
 SETUP = """
 import argparse, signal, sys
@@ -109,24 +108,26 @@ def require(present, what):
 def separate_prefix(*packages):
     """Packages from the index, installed once outside every environment."""
     prefix = cache_folder() / "tests" / packages[0]
-    if not prefix.is_dir():
-        with appearing_whole(prefix) as draft:
-            install = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
-            done = subprocess.run(
-                [*install, "--no-deps", "--prefix", draft, *packages], check=False
-            )
-            require(done.returncode == 0, f"{packages[0]} from the package index")
+    with locked(prefix.with_name(f"{prefix.name}.lock"), report_nothing):
+        if not prefix.is_dir():
+            with appearing_whole(prefix) as draft:
+                install = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+                done = subprocess.run([*install, "--no-deps", "--prefix", draft, *packages])
+                require(done.returncode == 0, f"{packages[0]} from the package index")
     return prefix
 
 
+def cuda_12_wheels():
+    """The folder with those of the gpu extra's packages that a build needs."""
+    names = [f"nvidia-{name}-cu12" for name in ("cuda-cccl", "cuda-runtime", "cuda-nvcc", "nccl")]
+    return next(separate_prefix(*names).glob("lib/*/site-packages"))
+
+
 def mpich_sandbox(folder):
-    """Set up with MPICH, and where there is nvcc with NCCL: one compile covers both."""
-    variables = {"CXX": QUICK_COMPILER, "HOROVOD_BUILD_CUDA_CC_LIST": "80"}
-    if nvcc := shutil.which("nvcc"):
-        major = re.search(r"release (\d+)", subprocess.getoutput(f"{nvcc} --version"))[1]
-        (variables["NCCL_HOME"],) = separate_prefix(f"nvidia-nccl-cu{major}").glob("**/nvidia/nccl")
+    """Set up with MPICH and with NCCL: one compile covers both."""
     sandbox = Sandbox(folder, share_builds=True)
     mpiexec = separate_prefix("mpich") / "bin/mpiexec"
+    variables = {"CXX": QUICK_COMPILER, "PYTHONPATH": cuda_12_wheels()}
     assert "mpich" in sandbox.run(SETUP, "--mpiexec", mpiexec, **variables)
     return sandbox
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import time
@@ -26,6 +25,13 @@ import horovod.tensorflow as hvd
 library = hvd.mpi_ops._basics.MPI_LIB_CTYPES
 print("nccl", bool(hvd.nccl_built()), "edited", hasattr(library, "horovod_hvdnb_entered"))
 print(open("/proc/self/maps").read())
+"""
+
+
+JOIN = """
+import horovod.tensorflow as hvd
+hvd.init()
+print("joined", int(hvd.join()))
 """
 
 
@@ -96,16 +102,14 @@ def test_a_sites_horovod_is_used_as_it_is_with_its_own_mpi(tmp_path):
 
 @pytest.mark.xdist_group("launchers")  # It needs the same build, and would wait idly for it.
 def test_a_sites_mpi_and_the_nccl_variant_are_built_and_kept(tmp_path):
-    """Without nvcc it covers the MPI alone, and then skips."""
     sandbox, mpiexec = mpich_sandbox(tmp_path), separate_prefix("mpich") / "bin/mpiexec"
 
-    # A plain start, without NCCL_HOME, finds nothing to do.
+    # A plain start, which does not see the wheels, finds nothing to do.
     assert sandbox.run(START) == f"{mpiexec}\n"
     output = sandbox.run(INSPECT)
     assert "libmpi.so.12" in output and "libmpi.so.40" not in output
-    if not shutil.which("nvcc"):
-        pytest.skip("the NCCL variant needs nvcc")
-    assert "nccl True" in output
+    assert "nccl True" in output and "libcudart.so.12" in output
+    assert sandbox.run(JOIN).splitlines()[-1] == "joined 0"
 
 
 def test_cmake_is_fetched_into_the_cache_where_none_is_installed(tmp_path):

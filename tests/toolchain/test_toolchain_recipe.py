@@ -24,7 +24,9 @@ print(choose_recipe(Choices(gpu=False)).key)
 
 def test_every_part_of_the_abi_changes_the_key():
     base = make_recipe(installed_tensorflow(), find_mpi(), None)
-    cuda = Cuda("nvcc", "12.5", "include", "libnccl.so.2", "2.27.1")
+    cuda = Cuda(
+        "home", "12.5", ("include",), "libcudart.so.12", "include", "libnccl.so.2", "2.27.1"
+    )
     changes = [
         {},
         {"tensorflow": replace(base.tensorflow, distributions=["tensorflow-9.0"])},

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 
 import pytest
 from sandbox import SETUP, START, Sandbox, logged_text, require
@@ -68,8 +67,6 @@ def test_a_source_with_the_wrong_hash(sandbox, tmp_path):
 
 
 def test_gpu_without_a_toolkit(sandbox, tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvcc").symlink_to(shutil.which("false"))
     check_refusal(sandbox, "--gpu", cause="NCCL variant", remedy="--cpu", CUDA_HOME=tmp_path)
 
 

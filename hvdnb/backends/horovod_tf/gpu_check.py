@@ -4,7 +4,6 @@ import ctypes
 import os
 import socket
 import threading
-import time
 import uuid
 from typing import Any, NamedTuple
 
@@ -13,7 +12,9 @@ from horovod.tensorflow import mpi_ops
 
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import SetupError
+from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.worker.backend import RankSetup
+from hvdnb.worker.context import worker
 
 _SECONDS = 120
 _NCCL_REMEDY = (
@@ -56,7 +57,7 @@ def _give_up() -> None:
     """Nothing else frees a rank while NCCL connects."""
     text = f"The GPU check failed: NCCL has not answered in {_SECONDS} s. {_NCCL_REMEDY} {_WAY_OUT}"
     os.write(2, f"{text}\n".encode())
-    time.sleep(0.5)  # For the line to reach the log.
+    RankFiles(worker().folder, worker().rank).crash.write_text(text)
     os._exit(1)
 
 

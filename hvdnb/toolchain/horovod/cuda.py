@@ -92,12 +92,15 @@ def _runtime(home: Path) -> tuple[str, list[Path], Path] | None:
     if not numbers:
         return None
     major, rest = divmod(int(numbers[0]), 1000)
-    # Among the wheels, another one has some of the headers.
-    includes = [
-        path for path in (home / "include", home.parent / "cuda_nvcc/include") if path.is_dir()
-    ]
+    # Among the wheels, two others have some of the headers.
+    homes = (home, home.parent / "cuda_nvcc", home.parent / "cuda_cccl")
+    includes = [each / "include" for each in homes if os.path.isdir(each / "include")]
+    has_headers = all(
+        any((folder / header).is_file() for folder in includes)
+        for header in ("crt/host_config.h", "nv/target")
+    )
     library = _library(home, f"libcudart.so.{major}")
-    if library and any((folder / "crt/host_config.h").is_file() for folder in includes):
+    if library and has_headers:
         return f"{major}.{rest // 10}", includes, library
     return None
 

@@ -70,7 +70,7 @@ static void await_landing(std::chrono::steady_clock::time_point deadline) {
 }
 
 static void abort_communicators(const std::vector<horovod::common::NCCLContext*>& contexts) {
-  fail("This collective was broken off, since another rank has failed or did not finish its part.");
+  fail("hvdnb broke off a collective, since another rank has failed or did not finish its part.");
   // An aborted kernel sends garbage, so every rank has to distrust its results before the first.
   if (can_agree) horovod_global.global_controller->Barrier(horovod::common::Communicator::GLOBAL);
   // Side by side, since one communicator's kernel may wait in the stream behind another's.

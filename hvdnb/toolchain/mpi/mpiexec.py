@@ -112,8 +112,11 @@ def network_settings(
     return settings | _UNPINNED.get(mpi.flavour, {})
 
 
-def port_settings(mpi: Mpi, first: int, last: int, has_fabric: bool) -> dict[str, str]:
-    """For MPI's launcher, and for each library that may carry its messages over TCP."""
+def port_settings(mpi: Mpi, first: int, last: int, for_launcher: range) -> dict[str, str]:
+    """For MPI's launcher, and for each library that may carry its messages over TCP.
+
+    Open MPI's launcher listens on every port that it may use, so it gets only a few.
+    """
     settings = {
         "UCX_TCP_PORT_RANGE": f"{first}-{last}",
         "FI_TCP_PORT_LOW_RANGE": str(first),
@@ -123,12 +126,10 @@ def port_settings(mpi: Mpi, first: int, last: int, has_fabric: bool) -> dict[str
         settings["I_MPI_PORT_RANGE"] = f"{first}:{last}"
     if mpi.flavour != "openmpi":
         return settings | {"MPIR_CVAR_CH3_PORT_RANGE": f"{first}:{last}"}
-    if not has_fabric:  # UCX and libfabric would open a dozen ports in each rank, and use none.
-        settings |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^uct,ofi", "OMPI_MCA_osc": "^ucx"}
     daemons = "OMPI_MCA_oob_tcp" if _is_before_5(mpi) else "PRTE_MCA_oob_tcp"
-    return settings | {
-        "OMPI_MCA_btl_tcp_disable_family": "6",
-        f"{daemons}_dynamic_ipv4_ports": f"{first}-{last}",
-        "OMPI_MCA_btl_tcp_port_min_v4": str(first),
-        "OMPI_MCA_btl_tcp_port_range_v4": str(last - first + 1),
-    }
+    settings[f"{daemons}_dynamic_ipv4_ports"] = f"{for_launcher[0]}-{for_launcher[-1]}"
+    settings[f"{daemons}_disable_ipv6_family"] = "1"
+    for family in ("v4", "v6"):
+        settings[f"OMPI_MCA_btl_tcp_port_min_{family}"] = str(first)
+        settings[f"OMPI_MCA_btl_tcp_port_range_{family}"] = str(last - first + 1)
+    return settings
