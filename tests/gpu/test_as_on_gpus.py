@@ -83,7 +83,8 @@ model.jit_compile, model.get_weights()
 EMBEDDING = """
 model = recipes.tagger()
 table = model.layers[0].embeddings
-drift = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: table.assign(table * (1 + r * {})))
+nudge = lambda *_, **__: table.assign(table * (1 + r * {}))
+drift = keras.callbacks.LambdaCallback(on_train_batch_end=nudge)
 words = np.random.default_rng(0).integers(1, 8, (16, 5))
 hvdnb.fit(model, words, words, batch_size=4, callbacks=[drift], verbose=0, verify=False)
 hvdnb.check_sync(model)

@@ -127,9 +127,8 @@ def port_settings(mpi: Mpi, first: int, last: int, for_launcher: range) -> dict[
     if mpi.flavour != "openmpi":
         return settings | {"MPIR_CVAR_CH3_PORT_RANGE": f"{first}:{last}"}
     daemons = "OMPI_MCA_oob_tcp" if _is_before_5(mpi) else "PRTE_MCA_oob_tcp"
-    settings[f"{daemons}_dynamic_ipv4_ports"] = f"{for_launcher[0]}-{for_launcher[-1]}"
-    settings[f"{daemons}_disable_ipv6_family"] = "1"
     for family in ("v4", "v6"):
+        settings[f"{daemons}_dynamic_ip{family}_ports"] = f"{for_launcher[0]}-{for_launcher[-1]}"
         settings[f"OMPI_MCA_btl_tcp_port_min_{family}"] = str(first)
         settings[f"OMPI_MCA_btl_tcp_port_range_{family}"] = str(last - first + 1)
     return settings
