@@ -36,7 +36,7 @@ def started(**options):
 
 @pytest.fixture(scope="module")
 def legacy(private_registry):
-    yield from started(legacy_keras=True, strategy="tf")
+    yield from started(env="TF_USE_LEGACY_KERAS=1", strategy="tf")
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +139,25 @@ def test_tf_config_is_built_from_the_ranks(native):
     assert first["cluster"] == second["cluster"] and len(set(first["cluster"]["worker"])) == 2
     assert {address for _, address, _ in listening(native)} <= {"127.0.0.1", "::1"}
     assert (first["task"]["index"], second["task"]["index"]) == (0, 1)
+
+
+def test_a_client_that_has_closed_is_still_accepted_as_nccl_needs(native):
+    received = native.run("""
+import socket
+with socket.create_server(("127.0.0.1", 0)) as server:
+    with socket.create_connection(server.getsockname()) as client:
+        client.sendall(b"hello")
+    server.settimeout(5)
+    with server.accept()[0] as connection:
+        message = connection.recv(5)
+message
+""")
+    assert received == [b"hello"] * 2
+
+
+def test_the_variable_for_keras_2_counts_as_the_option(legacy):
+    assert "run Keras 2" in legacy.status()
+    assert legacy.run("keras.Model is tf.keras.Model, keras.__version__[0]") == [(True, "2")] * 2
 
 
 def test_a_custom_loop_under_the_strategy(native):
