@@ -35,15 +35,15 @@ WITHOUT_NVCC = (
         "CMakeLists.txt",
         "    find_package(CUDAToolkit REQUIRED)\n"
         "    include_directories(SYSTEM ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})",
-        "    include_directories(SYSTEM ${CUDA_HEADER_FOLDERS})",
+        "    include_directories(SYSTEM ${CUDA_HEADER_FOLDERS})\n"
+        # Ahead of TensorFlow, which exports the same names for its own version of CUDA.
+        "    list(APPEND LINKER_LIBS ${CUDA_RUNTIME} ${CMAKE_DL_LIBS})",
     ),
     Edit(
         "CMakeLists.txt",
         "    add_subdirectory(horovod/common/ops/cuda)",
-        "foreach(KERNELS horovod_cuda_kernels compatible_horovod_cuda_kernels)\n"
-        "  add_library(${KERNELS} INTERFACE)\n"
-        "  target_link_libraries(${KERNELS} INTERFACE ${CUDA_RUNTIME} ${CMAKE_DL_LIBS})\n"
-        "endforeach()",
+        "add_library(horovod_cuda_kernels INTERFACE)\n"
+        "add_library(compatible_horovod_cuda_kernels INTERFACE)",
     ),
     Edit(
         "horovod/common/ops/cuda_operations.cc",
