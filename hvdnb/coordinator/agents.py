@@ -73,6 +73,12 @@ class Agents:
         """Whether all have ended their workers, and wait for more."""
         return self._peers.keys() <= self._staying
 
+    def all_still_stay(self) -> bool:
+        """Looks now, instead of at the next ping."""
+        self._ping_at = 0.0
+        self.listen(0)
+        return self.all_stay()
+
     def absent(self) -> list[str]:
         return [host.name for host in self._launcher.hosts if host.name not in self._peers]
 

@@ -134,7 +134,9 @@ class Allocation:
         while time.time() < self._held_until and self._agents.all_stay():
             if self._asked_to_stop or self._is_orphaned():
                 break
-            if successor := Successor.take(self._folder):
+            # A job that was cancelled a moment ago must not be handed on.
+            may_go_on = Successor.is_offered(self._folder) and self._agents.all_still_stay()
+            if may_go_on and (successor := Successor.take(self._folder)):
                 return successor
             self._beat()
             self._agents.listen(_HOLDING_POLL_SECONDS)

@@ -1,13 +1,16 @@
 """ipyparallel's controller, set up for one private cluster: `python -m ... FOLDER [IP PORT...]`."""
 
+import json
 import os
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 from ipyparallel.controller.app import IPController
 
 from hvdnb.protocol.cluster_folder import profile_option
+from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log_to_folder
 from hvdnb.system.ports import port_of, reserve_port
 from hvdnb.system.processes import die_with_parent
@@ -27,6 +30,10 @@ class Controller(IPController):
             return _engine_ports.pop()
         _reservations.append(reserve_port("" if _ENGINE_IP else "127.0.0.1", None))
         return port_of(_reservations[-1])
+
+    def save_connection_dict(self, fname: str, cdict: dict[str, Any]) -> None:
+        """An engine reads the file as soon as it exists, so it has to appear whole."""
+        write_privately(Path(self.profile_dir.security_dir, fname), json.dumps(cdict))
 
 
 if __name__ == "__main__":

@@ -49,6 +49,10 @@ class Successor:
     def offer(self, ended: Path) -> None:
         write_privately(ended / _SUCCESSOR_FILE, codec.encode(self))
 
+    @staticmethod
+    def is_offered(ended: Path) -> bool:
+        return (ended / _SUCCESSOR_FILE).exists()
+
     @classmethod
     def take(cls, ended: Path) -> "Successor | None":
         try:
