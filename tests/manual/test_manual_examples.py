@@ -40,7 +40,9 @@ augment = lambda image, label: (tf.image.random_flip_left_right(image), label)
 def kernel(tmp_path_factory, private_registry):
     folder = tmp_path_factory.mktemp("manual")
     (folder / "hvdnb.toml").write_text(examples(ROOT / "docs/clusters.md", "toml")[0])
-    (folder / "hvdnb.sif").touch()
+    (folder / "mylib").mkdir()
+    for name in ("hvdnb.sif", "settings.yaml"):
+        (folder / name).touch()
     kernel = Kernel(folder)
     yield kernel
     kernel.run("%hvd stop")
