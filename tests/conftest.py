@@ -16,8 +16,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 AS_ON_A_GPU = """
-from keras.src.trainers.trainer import Trainer, model_supports_jit
-Trainer._resolve_auto_jit_compile = model_supports_jit
+from keras.src.trainers.trainer import model_supports_jit
+keras.Model._resolve_auto_jit_compile = model_supports_jit
 """
 
 
