@@ -16,9 +16,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 AS_ON_A_GPU = """
+import keras
 from keras.src.trainers.trainer import model_supports_jit
 keras.Model._resolve_auto_jit_compile = model_supports_jit
 """
+
+
+class ClusterWithXla(hvdnb.Cluster):
+    def start(self):
+        super().start().run(AS_ON_A_GPU)
+        return self
 
 
 def pytest_addoption(parser):
@@ -50,17 +57,16 @@ def private_registry():
 def clusters(private_registry, pytestconfig):
     """Gives the shared cluster of a size. An idle one costs no CPU."""
     started = {}
+    kind = ClusterWithXla if pytestconfig.getoption("xla") else hvdnb.Cluster
 
     def get(workers):
         if workers not in started:
-            started[workers] = hvdnb.Cluster(workers=workers, restart_after="6s")
+            started[workers] = kind(workers=workers, restart_after="6s")
         cluster = started[workers].start()
         cluster.run(
             "import os, sys, time, numpy as np, tensorflow as tf, keras\n"
             "r, t, kept = hvd.rank(), tf.ones(2), 'kept'"
         )
-        if pytestconfig.getoption("xla"):
-            cluster.run(AS_ON_A_GPU)
         return cluster
 
     yield get

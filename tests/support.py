@@ -33,8 +33,8 @@ def long(*values):
 
 
 def notes(said):
-    """hvdnb's lines, apart from those that a busy machine causes."""
-    return re.findall(r"hvdnb: (?!waiting for).*", said)
+    """hvdnb's lines, apart from those that a busy machine or `--xla` causes."""
+    return re.findall(r"hvdnb: (?!waiting for|training runs without XLA).*", said)
 
 
 def pretend_tensorflow(folder, version):

@@ -80,6 +80,27 @@ model.jit_compile, model.get_weights()
             np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        ("keras.layers.Identity()", None),
+        ("keras.layers.Lambda(lambda t: t + 0 * tf.random.normal([1], seed=1))", "ignore the seed"),
+        ("keras.layers.Lambda(lambda t: t + 0 * tf.strings.to_number('1'))", "StringToNumber"),
+    ],
+)
+def test_xla_is_left_out_only_where_it_cannot_run_the_step(shared_card, capfd, layer, reason):
+    found = shared_card.run(f"""
+model = recipes.classifier({layer})
+hvdnb.fit(model, x, y, batch_size=4, shuffle=False, validation_data=(x, y), verbose=0)
+model.get_weights()
+""")
+    alone = recipes.classifier()
+    alone.fit(*recipes.data(16), batch_size=8, shuffle=False, verbose=0)
+    recipes.assert_replicas(found, alone.get_weights())
+    said = capfd.readouterr().err
+    assert reason in said if reason else "without XLA" not in said
+
+
 EMBEDDING = """
 model = recipes.tagger()
 table = model.layers[0].embeddings

@@ -148,7 +148,7 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
 
     process_set = reducer.process_set
     if IS_KERAS_2 and model.jit_compile:
-        note_xla_off("this is Keras 2")
+        note_xla_off("has no kernels for Horovod's part in Keras 2's train_step")
         model.jit_compile = False
     if len(process_set.ranks) == worker().size and not reducer.local_variables:
         replicas.align_constants(model, of_training=False)

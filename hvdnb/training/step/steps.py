@@ -14,7 +14,7 @@ from hvdnb.training.gradients.reduction import Reducer
 from hvdnb.training.step.batch_statistics import ignored_class
 from hvdnb.training.step.direct_calls import DirectCalls
 from hvdnb.training.step.tracing import Step, within
-from hvdnb.training.step.xla import compiled_if_possible, holds_collectives, note_xla_off, uses_xla
+from hvdnb.training.step.xla import compiled_if_possible, note_xla_off, obstacle, uses_xla
 from hvdnb.training.verification import suspects
 from hvdnb.training.verification.report import Part
 
@@ -59,7 +59,8 @@ def distributed_step(model: Any, reduce_all: bool, eager: bool = False) -> StepF
     if eager or not uses_xla(model):
         return plain
     if not is_keras_3_step:
-        note_xla_off("this is Keras 2" if IS_KERAS_2 else "the model has its own train_step")
+        whose = "Keras 2's" if IS_KERAS_2 else "the model's own"
+        note_xla_off(f"has no kernels for Horovod's part in {whose} train_step")
         return plain
     return _split_for_xla(model, train_step, reducer, plain)
 
@@ -83,8 +84,8 @@ def _split_for_xla(
 
     @tf.autograph.experimental.do_not_convert
     def split(data: Any, share: Any = None) -> Any:
-        if holds_collectives(compute, data, share):
-            note_xla_off("the model's layers or loss need a collective")
+        if reason := obstacle(compute, data, share):
+            note_xla_off(reason)
             return plain(data, share)
         logs, gradients = compute(data, share)
         if gradients and sharding_of(model.optimizer):  # Its update holds collectives.

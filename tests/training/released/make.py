@@ -49,7 +49,7 @@ def released_fit(kind, folder=None, fail_at=None, rewired=False, spoiled=False):
         a = Dense(3, "tanh")(first)
         b = Dropout(0.25)(Dense(3)(a))
         model = keras.Model(first, Dense(1)(Add()([b, a if rewired else first])))
-    model.compile(keras.optimizers.Adam(0.01), "mse")
+    model.compile(keras.optimizers.Adam(0.01), "mse", jit_compile=False)  # XLA drops others.
     given = {"x": x, "y": y, "batch_size": 4}
     if kind == "pipeline":
         given = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(29, seed=3).batch(4)}
