@@ -54,6 +54,8 @@ def export(
         notes += sbatch.override_notes(resources.spec)
         return sbatch.write_sbatch(text, resources, name, max_restarts), notes
     resources = pods.with_threads(resources)
+    if resources.spec.sync:
+        notes.append("--sync is left out. Put those files into the image, or on a --volume.")
     if target == "job":
         notes.append("the file holds the key to the job's workers. Keep it to yourself.")
         text = script(indexed_job.START_OPTIONS)

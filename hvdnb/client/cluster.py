@@ -1,5 +1,6 @@
 """A group of Horovod workers, driven from Python. The magics are thin calls to this."""
 
+import pkgutil
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,16 @@ from hvdnb.placement.topology import Topology
 from hvdnb.protocol.requests import Call, Pull, Push, RunCell
 
 
+class _WorkersFunction:
+    """Arrives as the function of this name, whose module the notebook's side does not import."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+
 class Cluster:
     """Takes the options of `%hvd start`, as in `Cluster(workers=2, idle_timeout="30m")`.
 
@@ -37,7 +48,7 @@ class Cluster:
         # The magics replace these with the notebook's.
         self._make_view: Callable[[], TextView] = TextView
         self._notebook_names: Container[str] = ()
-        self._notebook_variables: Mapping[str, str] = {}
+        self._notebook_variables: Callable[[ClusterSpec], list[str]] = lambda _: []
         # What is left to do when the running job ends; its value is what `wait` returns.
         self._after_job: Callable[[Job], Any] | None = None
 
@@ -208,12 +219,6 @@ class Cluster:
             return
         self._stop_workers()
         self._runner = Runner(starting.launch(self._spec, self._make_view()))
-        # Only pods do not inherit the notebook's environment, and --env wins over it.
-        self._runner.variables = {
-            name: value
-            for name, value in self._notebook_variables.items()
-            if name in self._spec.environment or not self._spec.uses_kubernetes
-        }
 
     def _stop_workers(self) -> None:
         """Hosts that had to be queued for are kept for the next start, or until `stop`."""
@@ -253,7 +258,7 @@ class Cluster:
         runner.take_turn()
         try:
             if updates:
-                runner.bring_up_to_date(self._call_on_ranks, self._notebook_variables)
+                runner.bring_up_to_date(self._call_on_ranks, self._notebook_variables(self._spec))
             yield runner
         except KeyboardInterrupt:
             if runner.job:  # It was submitted, but not yet followed.
@@ -265,15 +270,10 @@ class Cluster:
                 runner.end_turn()
 
     def _call_on_ranks(self, name: str, *args: Any) -> list[Any]:
-        """Within a turn. By name, since the notebook's side does not import a worker's modules."""
+        """Within a turn."""
         runner = self._started()
-
-        def call() -> Any:
-            from pkgutil import resolve_name
-
-            return resolve_name(name)(*args)
-
-        runner.submit(Call, range(self.size), runner.upload(0, {"call": (call, (), {})}))
+        sizes = runner.upload(0, {"call": (_WorkersFunction(name), args, {})})
+        runner.submit(Call, range(self.size), sizes)
         return [value for each in runner.results(self._follow()) for value in each.values()]
 
     def _run_pip(self, arguments: list[str]) -> int:

@@ -31,23 +31,25 @@ class FileSync:
     def __init__(self, paths: Sequence[str], placements: Sequence[Placement]) -> None:
         self._paths = paths
         self._writers = [placement.rank for placement in placements if placement.local_rank == 0]
-        self._needs: dict[int, list[str]] | None = None if paths else {}
-        self._sent: dict[str, os.stat_result] = {}
+        self._needs: dict[int, list[str]] | None = None
+        # The files that the hosts have. The version is unknown for those of earlier workers.
+        self._sent: dict[str, tuple[int, ...] | None] = {}
+        self._working_folder = ""
 
     def update(self, call: CallOnRanks, working_folder: str) -> None:
+        if not self._paths:
+            return
         if self._needs is None:
             self._needs = self._find_needs(call)
         found = _scan(sorted({path for paths in self._needs.values() for path in paths}))
-        files = [
-            _read(path, status)
-            for path, status in found.items()
-            if path not in self._sent or _version(status) != _version(self._sent[path])
-        ]
-        gone = {path: status for path, status in self._sent.items() if path not in found}
-        files += [SyncedFile(path, None, 0, status.st_mtime_ns) for path, status in gone.items()]
-        if files:
+        gone = [path for path in self._sent.keys() - found.keys() if not os.path.isfile(path)]
+        changed = [path for path in found if _version(found[path]) != self._sent.get(path)]
+        files = [SyncedFile(path, None, 0) for path in gone]
+        files += [_read(path, found[path]) for path in changed]
+        if files or working_folder != self._working_folder:
             call("hvdnb.worker.synced_files:write", self._needs, files, working_folder)
-        self._sent = found
+        self._sent = {path: _version(status) for path, status in found.items()}
+        self._working_folder = working_folder
 
     def _find_needs(self, call: CallOnRanks) -> dict[int, list[str]]:
         """On a shared folder nothing may be written, since it could undo a newer edit."""
@@ -60,7 +62,9 @@ class FileSync:
                     marker.touch()
                     cleanup.callback(marker.unlink)
             by_rank = call("hvdnb.worker.synced_files:unshared", markers)
-        return {rank: by_rank[rank] for rank in self._writers}
+        for rank in self._writers:
+            self._sent |= {path: None for copies in by_rank[rank].values() for path in copies}
+        return {rank: list(by_rank[rank]) for rank in self._writers}
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
@@ -74,7 +78,7 @@ def _read(path: str, status: os.stat_result) -> SyncedFile:
         raise UsageError(
             f"--sync cannot read {path}: {error.strerror}. Make it readable, or move it away."
         ) from None
-    return SyncedFile(path, content, stat.S_IMODE(status.st_mode), status.st_mtime_ns)
+    return SyncedFile(path, content, stat.S_IMODE(status.st_mode))
 
 
 def _scan(roots: Sequence[str]) -> dict[str, os.stat_result]:

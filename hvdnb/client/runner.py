@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import sys
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,8 @@ class Runner:
         self.job: Job | None = None
         self._time_limit = TimeLimit(connection.record)
         self._files = FileSync(connection.record.spec.sync, connection.placements)
-        # Those of `%env` that the workers have.
-        self.variables: dict[str, str] = {}
+        # How many of the notebook's `%env` lines the workers have had.
+        self._variables_sent = 0
         self._turn = open(connection.record.folder / "turn.lock", "w")  # noqa: SIM115
         own = serialization.keras_version()
         self._same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
@@ -94,11 +94,12 @@ class Runner:
             job.replies = connection.send(range(connection.size), request)
         return job
 
-    def bring_up_to_date(self, call: CallOnRanks, variables: Mapping[str, str]) -> None:
+    def bring_up_to_date(self, call: CallOnRanks, variables: Sequence[str]) -> None:
+        """`variables` are the names that `%env` has set, in order."""
         self._files.update(call, _working_folder())
-        if changed := dict(variables.items() - self.variables.items()):
-            call("os:environ.update", changed)
-            self.variables |= changed
+        if names := os.environ.keys() & variables[self._variables_sent :]:
+            call("os:environ.update", {name: os.environ[name] for name in names})
+        self._variables_sent = len(variables)
 
     def upload(self, rank: int, values: dict[str, Any]) -> list[int]:
         parts = serialization.pack(values, self._same_keras)

@@ -17,12 +17,12 @@ from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import preview
 from hvdnb.coordinator.state import ClusterRequest, Successor
-from hvdnb.errors import ClusterError, Interrupted, SetupError, UsageError
+from hvdnb.errors import ClusterError, EndReason, Interrupted, SetupError, UsageError
 from hvdnb.launchers.choice import choose_launcher
-from hvdnb.placement.gpus import MASKS
 from hvdnb.placement.table import describe_placements
 from hvdnb.protocol import codec
 from hvdnb.system.logs import LEVEL_VARIABLE, check_level
+from hvdnb.system.ports import SHARED_PORTS
 from hvdnb.system.processes import ProcessId, python_command
 
 _START_SECONDS = 600
@@ -35,7 +35,7 @@ def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
     check_level((os.environ | spec.environment).get(LEVEL_VARIABLE, ""))
     launcher = choose_launcher(spec, Path())
     launcher.assumed_hosts()
-    if not launcher.is_remote and spec.environment.keys().isdisjoint(MASKS):
+    if not launcher.is_remote:
         preview.preview_placements(spec)
     if spec.dry_run:
         return
@@ -110,6 +110,8 @@ def launch(spec: ClusterSpec, view: TextView) -> Connection:
         if record:
             with on_interrupt(None):
                 record.stop()
+        if spec.ports and isinstance(error, ClusterError) and error.reason == EndReason.WORKER_DIED:
+            raise ClusterError(f"{error}\n{SHARED_PORTS}", reason=error.reason) from None
         if isinstance(error, KeyboardInterrupt):
             if record and record.left_behind():
                 raise Interrupted("The start was given up, but its job may be left.") from None

@@ -24,7 +24,7 @@ from hvdnb.launchers.base import JobNews, Launcher
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log
-from hvdnb.system.ports import port_of, reserve_port
+from hvdnb.system.ports import SHARED_PORTS, port_of, reserve_port
 from hvdnb.system.processes import spawn
 
 _POLL_SECONDS = 0.25
@@ -156,7 +156,8 @@ class Generation:
                 job=news.job, ends_at=news.ends_at, stage=news.waits, is_queued=bool(news.waits)
             )
         if self._controller and self._controller.poll() is not None:
-            raise ClusterError(f"The controller exited with status {self._controller.returncode}.")
+            text = f"The controller exited with status {self._controller.returncode}."
+            raise ClusterError(f"{text} {SHARED_PORTS}" if self._spec.ports else text)
 
     def publish(self, **news: object) -> None:
         if (state := replace(self._state, **news)) != self._state:  # type: ignore[arg-type]

@@ -30,13 +30,16 @@ _INTERFACE = "INTERFACE"
 
 
 def assumed_topology(spec: ClusterSpec, launcher: Launcher, cores: Sequence[Core] = ()) -> Topology:
+    variables = os.environ | spec.environment
     if not (launcher.is_remote or cores):
-        return with_claims(local_topology())
-    topology = Topology(tuple(cores), *visible_gpus()) if cores else local_topology()
+        return with_claims(local_topology(variables))
+    topology = (
+        Topology(tuple(cores), *visible_gpus(variables)) if cores else local_topology(variables)
+    )
     # A login node need not have the GPUs that are asked for.
     asked = launcher.assumed_gpus()
     wanted = asked or max(spec.gpus or [-1]) + 1
-    if spec.per_gpu and not wanted:
+    if spec.per_gpu and not (wanted or spec.uses_kubernetes):
         wanted = math.ceil((spec.per_node or spec.workers or 1) / spec.per_gpu)
     if asked or spec.uses_kubernetes or not topology.gpus:
         topology = replace(topology, gpus=tuple(Gpu(str(index)) for index in range(wanted)))

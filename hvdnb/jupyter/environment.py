@@ -9,19 +9,33 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from hvdnb.config.spec import ClusterSpec
 from hvdnb.launchers.variables import is_tied_to_host
 
-# By name. The clusters of the magics read this.
-VARIABLES: dict[str, str] = {}
+# The name in each line so far.
+_names: list[str] = []
 
 _READ_AT_START = re.compile(r"(TF|XLA|KERAS|HOROVOD|NCCL|CUDA|OMPI?|KMP|UCX|LD)_.*|PYTHON.*")
-_OWN_TO_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
+_OWN_TO_EACH_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SET_BY_HVDNB = ("TF_CONFIG", "KERAS_BACKEND")
 
 
 def install(shell: InteractiveShell, is_running: Callable[[], bool]) -> None:
     for name in ("env", "set_env"):
         original = getattr(shell.magics_manager.registry["OSMagics"], name)
         shell.register_magic_function(_noting(original, is_running), "line", name)
+
+
+def for_new_cluster() -> Callable[[ClusterSpec], list[str]]:
+    """Returns what tells the names that its workers are to be sent, in order."""
+    earlier = list(_names)
+
+    def names(spec: ClusterSpec) -> list[str]:
+        # Only pods do not inherit the earlier ones, and --env wins over those.
+        missed = [name for name in earlier if name not in spec.environment and spec.uses_kubernetes]
+        return missed + _names[len(earlier) :]
+
+    return names
 
 
 def _noting(magic: Any, is_running: Callable[[], bool]) -> Callable[..., Any]:
@@ -37,13 +51,13 @@ def _noting(magic: Any, is_running: Callable[[], bool]) -> Callable[..., Any]:
 
 
 def _note(name: str, is_running: bool) -> None:
-    if is_tied_to_host(name) or name in _OWN_TO_EACH_RANK:
+    if is_tied_to_host(name) or name in _OWN_TO_EACH_RANK + _SET_BY_HVDNB:
         remark = f"each worker has its own {name}, so the running ones keep theirs."
     elif _READ_AT_START.fullmatch(name):
-        VARIABLES[name] = os.environ[name]
+        _names.append(name)
         remark = f"libraries read {name} as they load. To be sure, start with --env {name}."
     else:
-        VARIABLES[name] = os.environ[name]
+        _names.append(name)
         return
     if is_running:
         print(f"hvdnb: {remark}", file=sys.stderr)

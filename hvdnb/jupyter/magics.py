@@ -122,7 +122,7 @@ class HvdMagics(Magics):
         else:
             cluster._make_view = TextView
         cluster._notebook_names = self.shell.user_ns
-        cluster._notebook_variables = environment.VARIABLES
+        cluster._notebook_variables = environment.for_new_cluster()
         return cluster
 
     def _switch_to(self, cluster: Cluster) -> None:

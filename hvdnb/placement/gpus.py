@@ -1,7 +1,7 @@
 """Finds a host's GPUs and their NUMA nodes, without starting CUDA or ROCm."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -29,29 +29,28 @@ class Gpu:
     claims: int = 0
 
 
-def visible_gpus() -> tuple[tuple[Gpu, ...], str]:
+def visible_gpus(environment: Mapping[str, str] = os.environ) -> tuple[tuple[Gpu, ...], str]:
     """The GPUs inside the inherited mask, and the mask's variable."""
-    environment = os.environ
     nvidia, amd = _nvidia_gpus(), _amd_gpus()
     has_amd_mask = _ROCM_MASK in environment or _HIP_MASK in environment
     # Many laptops have AMD graphics that nobody computes on; Slurm sets every vendor's mask.
     is_amd = has_amd_mask and (bool(amd) or NVIDIA_MASK not in environment)
     if nvidia or not (is_amd or (amd and os.path.isdir(_ROCM_HOME))):
-        return _masked(nvidia, NVIDIA_MASK), NVIDIA_MASK
-    gpus = _masked(amd, _ROCM_MASK)
+        return _masked(nvidia, environment.get(NVIDIA_MASK)), NVIDIA_MASK
+    gpus = _masked(amd, environment.get(_ROCM_MASK))
     if _HIP_MASK not in environment and NVIDIA_MASK not in environment:
         return gpus, _ROCM_MASK
     mask = _HIP_MASK if _HIP_MASK in environment else NVIDIA_MASK
-    return _masked(gpus, mask), mask
+    return _masked(gpus, environment.get(mask)), mask
 
 
-def _masked(installed: Sequence[Gpu], variable: str) -> tuple[Gpu, ...]:
-    if variable not in os.environ:
+def _masked(installed: Sequence[Gpu], mask: str | None) -> tuple[Gpu, ...]:
+    if mask is None:
         return tuple(installed)
     # The runtimes stop reading at the first entry that names no device, such as -1.
     entries = takewhile(
         lambda entry: entry.isdecimal() or entry.startswith(("GPU-", "MIG-")),
-        map(str.strip, os.environ[variable].split(",")),
+        map(str.strip, mask.split(",")),
     )
     return tuple(Gpu(entry, _numa_of(entry, installed)) for entry in dict.fromkeys(entries))
 

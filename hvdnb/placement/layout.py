@@ -55,7 +55,10 @@ def place(hosts: Sequence[tuple[Host, Topology]], spec: ClusterSpec) -> list[Pla
         machines.append((host, replace(topology, cores=tuple(cores), gpus=tuple(gpus))))
     uses_gpus = any(topology.gpus for _, topology in machines)
     if spec.per_gpu and not uses_gpus:
-        raise UsageError("--per-gpu needs GPUs, and none is visible. Leave it out to use CPUs.")
+        raise UsageError(
+            "--per-gpu needs GPUs, and none is visible. On a cluster, ask for them with --gres, "
+            "--ngpus or --pod-gpus. Or leave it out, to use CPUs."
+        )
     counts = _counts(machines, spec)
     placements: list[Placement] = []
     for (host, topology), count in zip(machines, counts, strict=True):

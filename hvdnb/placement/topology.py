@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -51,15 +51,15 @@ def cores_of(cpus: Iterable[tuple[int, int, int, int]]) -> tuple[Core, ...]:
     return tuple(sorted(Core(s, numa, tuple(cpus)) for (s, numa, _), cpus in threads.items()))
 
 
-def local_topology() -> Topology:
+def local_topology(environment: Mapping[str, str] = os.environ) -> Topology:
     cpus = os.sched_getaffinity(0)
     cores = cores_of((cpu, *_locate(cpu)) for cpu in cpus)
     quotas = [cpu_quota()]
     # Not every Slurm confines a job to its CPUs. It counts hyperthreads.
-    if (allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+    if (allocated := environment.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
         quotas.append(int(allocated) * len(cores) / len(cpus))
     quota = min((max(1, int(q)) for q in quotas if q and q < len(cores)), default=None)
-    return Topology(cores, *visible_gpus(), quota)
+    return Topology(cores, *visible_gpus(environment), quota)
 
 
 def _locate(cpu: int) -> tuple[int, int, int]:

@@ -166,8 +166,6 @@ class SyncedFile(NamedTuple):
     # None once it has been deleted.
     content: bytes | None
     mode: int
-    # In nanoseconds.
-    changed: int
 
 
 class JobRequest(Request[Done], tag_field="task", kw_only=True):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from hvdnb.errors import ClusterError
 
 PortRange = tuple[int, int]
+SHARED_PORTS = "If other clusters use the same ports, give --ports a wider range."
 
 
 def reserve_port(

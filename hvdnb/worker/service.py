@@ -140,11 +140,11 @@ class Service:
         self._idle_since = None
         self._files.mark_busy(True)
         parts = self._take_input(request.sizes)
-        self._shell.follow_notebook(*request.notebook)
         self._same_keras = request.same_keras
         self._pump.open(worker.publish)
         is_recorded = isinstance(request, requests.RunCell) and request.timeline
         with self._runner.running(state, is_recorded):
+            self._shell.follow_notebook(*request.notebook)
             if worker.rank in request.ranks:
                 await self._run(request, parts)
         self._pump.close()

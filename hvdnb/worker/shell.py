@@ -5,6 +5,7 @@ import builtins
 import functools
 import os
 import signal
+import socket
 import sys
 from contextlib import suppress
 from types import FrameType
@@ -18,7 +19,7 @@ from jupyter_client.jsonutil import json_default
 from hvdnb.internals.jupyter import IPYTHON
 from hvdnb.serialization.import_path import ImportPath
 from hvdnb.worker import interrupts, stacks
-from hvdnb.worker.context import worker
+from hvdnb.worker.context import note, worker
 from hvdnb.worker.output import OutputPump
 from hvdnb.worker.synced_files import on_this_host
 
@@ -66,6 +67,7 @@ class Shell:
         self._awaited_cell: asyncio.Future | None = None
         self._shown_errors: list[BaseException] = []
         self._notebook_folder = os.getcwd()
+        self._missing_folder: str | None = None
         self._notebook_reloads = False
         self._import_path = ImportPath()
         self.namespace = ipython.user_ns
@@ -99,15 +101,27 @@ class Shell:
     def follow_notebook(self, folder: str, import_path: list[str], reloads: bool) -> None:
         if worker().spec.sync:
             folder, import_path = on_this_host(folder), list(map(on_this_host, import_path))
-        if folder != self._notebook_folder:
-            with suppress(OSError):  # It is tried again, since --sync may yet make it.
-                os.chdir(folder)
-                self._notebook_folder = folder
+        self._follow_folder(folder)
         self._import_path.follow(import_path)
         if reloads != self._notebook_reloads:
             self._notebook_reloads = reloads
             self._ipython.run_line_magic("load_ext", "autoreload")
             self._ipython.run_line_magic("autoreload", "2" if reloads else "0")
+
+    def _follow_folder(self, folder: str) -> None:
+        is_first_cell, was_missing = self._missing_folder is None, folder == self._missing_folder
+        self._missing_folder = ""
+        if folder == self._notebook_folder:
+            return
+        try:
+            os.chdir(folder)
+            self._notebook_folder = folder
+        except OSError:
+            self._missing_folder = folder
+            # The start has said it for the first cell, and --sync is about to make the folder.
+            if folder and not (is_first_cell or was_missing or worker().spec.sync):
+                host = socket.gethostname()
+                note(f"{host} has no folder {folder}, so its workers stay where they were.")
 
     async def run_cell(self, source: str, name: str, show: bool) -> Any:
         """Returns the last expression's value, or raises what the cell raised."""

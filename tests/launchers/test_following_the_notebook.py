@@ -1,6 +1,7 @@
 """Files, packages and variables on ssh hosts, which do not see the notebook's private folder."""
 
 import os
+import shutil
 import time
 import zipfile
 
@@ -27,7 +28,7 @@ def project(notebook, hosts):
     notebook.ok(f"os.chdir({str(notebook.folder)!r})")
 
 
-def test_files_follow_edits_and_a_hosts_newer_one_is_kept(notebook, hosts, project, ssh):
+def test_files_follow_edits_and_a_hosts_own_one_is_kept(notebook, hosts, project, ssh):
     start = f"%hvd start -H node1:2,node2:1 --framework none --sync src --sync größe.yaml {ssh}"
     assert "has no folder" not in notebook.ok(start).text
     notebook.ok("%load_ext autoreload\n%autoreload 2")
@@ -43,13 +44,61 @@ def test_files_follow_edits_and_a_hosts_newer_one_is_kept(notebook, hosts, proje
     finally:
         notebook.ok("%autoreload 0")
 
+    notebook.ok("%%hvd\nwith open('größe.yaml', 'w') as own: own.write('own')")
     (project / "größe.yaml").write_text("b")
-    os.utime(project / "größe.yaml", (1, 1))
     said = notebook.ok(
         "%%hvd\nprint(open('größe.yaml').read(), open('größe.yaml.~1~').read())"
     ).text
-    assert "b a" in said and "was newer on node2" in said
+    assert "b own" in said and "node2 had its own" in said
     assert sorted(os.listdir(project)) == ["größe.yaml", "other.txt", "src"]
+
+
+TREE = "import glob; sorted(n for n in glob.glob('src/**/*', recursive=True) if 'pycache' not in n)"
+
+
+def test_files_and_folders_trade_places_and_deletions_outlast_the_workers(notebook, project, ssh):
+    start = f"%hvd start -H node1:1 --framework none --sync src {ssh}"
+    thing = project / "src/thing"
+    thing.touch()
+    notebook.ok(f"{start}\n%hvd push os")
+    thing.unlink()
+    thing.mkdir()
+    (thing / "a.py").touch()
+    notebook.ok("%%hvd\nimport src.thing.a")
+
+    shutil.rmtree(thing)
+    thing.touch(0o700)
+    assert notebook.on_workers(TREE) == [["src/model.py", "src/old.py", "src/thing"]]
+    thing.chmod(0o600)
+    assert notebook.on_workers("os.stat('src/thing').st_mode & 0o777") == [0o600]
+
+    notebook.ok("%hvd stop")
+    (project / "src/old.py").unlink()
+    (project / "src/model.py").write_text("changed")
+    notebook.ok(start)
+    assert notebook.on_workers(TREE) == [["src/model.py", "src/thing"]]
+
+    notebook.ok("os.mkdir('below'); os.chdir('below')")
+    assert notebook.on_workers("import os; os.getcwd()") == [str(project / "below")]
+
+
+def test_a_host_says_once_that_it_cannot_follow_to_a_folder(notebook, hosts, ssh):
+    notebook.ok(f"%hvd start -H node1:1 --framework none {ssh}\n%hvd push os")
+    folder = hosts.private / "unseen"
+    folder.mkdir()
+    notebook.ok(f"os.chdir({str(folder)!r})")
+    said = [notebook.ok("%%hvd\npass").text for _ in range(2)]
+    notebook.ok(f"os.chdir({str(notebook.folder)!r})")
+    assert "node1 has no folder" in said[0] and said[1] == ""
+
+
+def test_env_wins_over_the_start_line_from_then_on(notebook):
+    notebook.ok("%env CHOICE=before\n%hvd start -n 1 --framework none --env CHOICE=option")
+    read = "import os; os.environ.pop('CHOICE')"
+    assert notebook.on_workers(read) == ["option"]
+    for line in ("%env CHOICE=after", "%env CHOICE=after", "%hvd restart"):
+        notebook.ok(line)
+        assert notebook.on_workers(read) == ["after"]
 
 
 def test_a_shared_folder_is_never_written(notebook, ssh):

@@ -195,6 +195,11 @@ def test_an_allocation_decides_the_launcher(monkeypatch, nodes, options, command
     assert choose_launcher(spec(**options), Path("/c")).describe().startswith(command)
 
 
+def test_a_dry_run_takes_the_gpus_of_a_given_mask(capsys):
+    hvdnb.Cluster(per_gpu=2, env="CUDA_VISIBLE_DEVICES=4,5", dry_run=True).start()
+    assert "export CUDA_VISIBLE_DEVICES=4,5" in capsys.readouterr().out
+
+
 def test_a_dry_run_needs_no_host_and_hides_given_values(capsys):
     options = {
         "hosts": "a:2,b:2",

@@ -95,11 +95,10 @@ def examine_gpus(like: Cluster | None) -> list[Finding]:
         if gpus == 1:  # A fault on one rank needs another to survive it.
             options["per_gpu"] = 2
     try:
-        cluster = Cluster(**options).start()
+        with Cluster(**options) as cluster:
+            return list(trials(cluster))
     except HvdnbError as error:
         return [Finding("gpu start", "problem", str(error), _SEND)]
-    with cluster:
-        return list(trials(cluster))
 
 
 def trials(cluster: Cluster) -> Iterator[Finding]:
