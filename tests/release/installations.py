@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+TEST_TOOLS = ["pytest-rerunfailures", "pytest-timeout", "pytest-xdist", "hypothesis", "tensorboard"]
 _PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 _REQUIREMENTS = [*_PROJECT["dependencies"], *_PROJECT["optional-dependencies"]["examples"]]
 OLDEST = [f"{n}=={v}" for n, v in re.findall(r"([\w-]+)>=([\d.]+)", " ".join(_REQUIREMENTS))]

@@ -1,7 +1,7 @@
 """The one-command install for a machine with only a driver. No GPU is used."""
 
 import pytest
-from installations import ROOT, Account, conda_python
+from installations import ROOT, TEST_TOOLS, Account, conda_python
 
 pytestmark = [pytest.mark.system, pytest.mark.long, pytest.mark.timeout(2400)]
 
@@ -18,9 +18,10 @@ def test_the_first_start_builds_with_nccl_and_passes_the_workers_tests(
 ):
     user = Account(place, f"gpu-{uid}", uid)
     (wheel,) = built.glob("*.whl")
-    tools = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "matplotlib"]
     requirement = f"hvdnb[gpu] @ {wheel.as_uri()}"
-    programs = user.install(conda_python(place, "3.11"), requirement, *held_back, *tools)
+    programs = user.install(
+        conda_python(place, "3.11"), requirement, *held_back, *TEST_TOOLS, "matplotlib"
+    )
     assert "NCCL: [True, True]" in user.run(programs / "python", "-c", FIRST_START)
     assert "CUDA 12." in user.run(programs / "hvdnb", "setup")
     user.receive(ROOT / "tests", "tests")

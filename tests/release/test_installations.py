@@ -5,12 +5,11 @@ import shutil
 import subprocess
 
 import pytest
-from installations import OLDEST, ROOT, Account, conda_python
+from installations import OLDEST, ROOT, TEST_TOOLS, Account, conda_python
 
 pytestmark = [pytest.mark.system, pytest.mark.long, pytest.mark.timeout(2400)]
 
 CORE_TESTS = [f"tests/{name}" for name in ("training", "worker", "client", "jupyter")]
-TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "tensorboard"]
 # Form: user id, Python, what is held back, and tests. The ordinary run covers 3.11 with the newest.
 CASES = {
     "wheel": (61001, "3.11", [*OLDEST, "tf-keras==2.16.*"], CORE_TESTS),
