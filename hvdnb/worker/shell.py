@@ -105,7 +105,7 @@ class Shell:
         self._import_path.follow(import_path)
         if reloads != self._notebook_reloads:
             self._notebook_reloads = reloads
-            self._ipython.run_line_magic("load_ext", "autoreload")
+            self._ipython.extension_manager.load_extension("autoreload")  # The magic would print.
             self._ipython.run_line_magic("autoreload", "2" if reloads else "0")
 
     def _follow_folder(self, folder: str) -> None:

@@ -130,7 +130,7 @@ def test_an_error_fails_the_job_and_is_not_tried_again(site, failing):
     cells = cells if failing.startswith("%") else cells[::-1]
     with site.created(site.export("job", cells, "--max-restarts", "2")):
         site.wait_for(site.outcome)
-        assert site.outcome() == {"Failed"} and site.logs().count("ZeroDivisionError: div") == 1
+        assert site.outcome() == {"Failed"} and site.logs().count("1 / 0") == 1
 
 
 @pytest.mark.long
