@@ -105,7 +105,8 @@ class Shell:
         self._import_path.follow(import_path)
         if reloads != self._notebook_reloads:
             self._notebook_reloads = reloads
-            self._ipython.extension_manager.load_extension("autoreload")  # The magic would print.
+            if "autoreload" not in self._ipython.magics_manager.magics["line"]:
+                self._ipython.run_line_magic("load_ext", "autoreload")
             self._ipython.run_line_magic("autoreload", "2" if reloads else "0")
 
     def _follow_folder(self, folder: str) -> None:
