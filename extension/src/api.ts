@@ -32,8 +32,8 @@ export class Api {
     return this.request('form/fields', { folder, line });
   }
 
-  check(folder: string, values: Values): Promise<Verdict> {
-    return this.request('form/check', { folder, values });
+  check(folder: string, line: string, values: Values, cluster?: string): Promise<Verdict> {
+    return this.request('form/check', { folder, line, values, cluster });
   }
 
   private async request<T>(route: string, body?: object): Promise<T> {

@@ -34,12 +34,14 @@ export function addActions(
         const whose = cluster?.actions.length ? ` of ${cluster.name}` : '';
         return `${VERBS[action]} Workers${whose}${action === 'interrupt' ? '' : '…'}`;
       },
-      // The list can be seconds old, and interrupting idle workers does nothing.
-      isEnabled: ({ id }) =>
-        target(id)?.actions.includes(action === 'interrupt' ? 'restart' : action) ?? false,
+      isEnabled: ({ id }) => allows(target(id), action),
       execute: async ({ id }) => {
+        if (!id) {
+          // The notebook may have other workers by now. The action reports a lack of contact.
+          await store.fetch().catch(() => undefined);
+        }
         const cluster = target(id);
-        if (cluster && (action === 'interrupt' || (await confirm(action, cluster)))) {
+        if (cluster && allows(cluster, action) && (await confirm(action, cluster))) {
           await api.act(cluster.id, action).catch(error => report(messageOf(error)));
           store.refresh();
         }
@@ -48,12 +50,26 @@ export function addActions(
   }
 }
 
+function allows(cluster: ClusterView | undefined, action: Action): boolean {
+  if (cluster && action === 'interrupt') {
+    // The list can be seconds old, and interrupting idle workers does nothing.
+    return ['idle', 'busy', 'silent'].includes(cluster.phase);
+  }
+  return cluster?.actions.includes(action) ?? false;
+}
+
+/** Asks only if something would be lost. */
 async function confirm(action: Action, cluster: ClusterView): Promise<boolean> {
+  const hasEnded = cluster.phase === 'ended';
+  if (action === 'interrupt' || (action === 'restart' && hasEnded)) {
+    return true;
+  }
   const hasStarted = cluster.actions.includes('restart');
   const consequences = [
     cluster.phase === 'busy' && 'The running cell will be broken off.',
-    hasStarted ? 'All variables on the workers will be lost.' : 'The start will be cancelled.',
-    cluster.job && `${cluster.job} will be given up.`
+    hasStarted && !hasEnded && 'All variables on the workers will be lost.',
+    !hasStarted && 'The start will be cancelled.',
+    action === 'stop' && cluster.job && `${cluster.job} will be given up.`
   ];
   const { button } = await showDialog({
     title: `${VERBS[action]} ${cluster.name}?`,

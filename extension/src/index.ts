@@ -5,6 +5,7 @@ import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { Api, messageOf } from './api';
 import { addActions, COMMANDS, report } from './commands';
+import { announceFailures } from './failures';
 import { Owners } from './owners';
 import { Sidebar } from './panel/sidebar';
 import { startFromForm } from './start/dialog';
@@ -30,15 +31,17 @@ function activate(
   commands.addCommand(COMMANDS.start, {
     label: 'Start Workers…',
     execute: () =>
-      startFromForm(api, notebooks, commands).then(
+      startFromForm({ api, store, owners, commands }, notebooks).then(
         () => store.select(null),
         error => report(messageOf(error))
       )
   });
   addActions(commands, api, store, () => {
-    const path = notebooks.currentWidget?.context.path;
-    return store.running.find(cluster => owners.pathOf(cluster) === path) ?? store.selected;
+    const notebook = notebooks.currentWidget;
+    const isInFront = notebook && notebook === shell.currentWidget;
+    return isInFront ? owners.clusterOf(notebook, store.clusters) : store.selected;
   });
+  announceFailures(store, owners, commands);
   for (const command of Object.values(COMMANDS)) {
     palette?.addItem({ command, category: 'Horovod' });
   }

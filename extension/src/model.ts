@@ -51,7 +51,9 @@ export interface ClusterView {
   name: string;
   phase: Phase;
   detail: string;
+  has_failed: boolean;
   host: string;
+  started: number;
   workers: number;
   keep: boolean;
   job: string | null;
@@ -82,4 +84,5 @@ export interface Form {
 export interface Verdict {
   line: string;
   error: string | null;
+  keeps_workers: boolean;
 }

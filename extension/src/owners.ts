@@ -1,5 +1,5 @@
 import { JupyterFrontEnd } from '@jupyterlab/application';
-import { INotebookTracker } from '@jupyterlab/notebook';
+import { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 
 import { ClusterView } from './model';
 
@@ -22,6 +22,15 @@ export class Owners {
       ({ kernel, type }) => type === 'notebook' && kernel && kernel.id === owner?.kernel
     );
     return open?.context.path ?? session?.path ?? owner?.path ?? null;
+  }
+
+  /** The notebook's latest cluster that runs or can be restarted. It may have left older ones. */
+  clusterOf(notebook: NotebookPanel, clusters: ClusterView[] | null): ClusterView | undefined {
+    return (clusters ?? [])
+      .filter(({ phase, actions }) => phase !== 'ended' || actions.length > 0)
+      .filter(cluster => this.pathOf(cluster) === notebook.context.path)
+      .sort((one, other) => one.started - other.started)
+      .at(-1);
   }
 
   open(path: string): void {

@@ -54,7 +54,8 @@ export class Store {
     void this.poll.refresh();
   }
 
-  private async fetch(): Promise<void> {
+  /** Resolves once the list is up to date, and rejects if it cannot be had. */
+  async fetch(): Promise<void> {
     try {
       this.clusters = await this.api.clusters();
       this.error = null;

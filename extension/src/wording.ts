@@ -45,7 +45,7 @@ export function joined(...parts: (string | null | false)[]): string {
   return parts.filter(Boolean).join(' · ');
 }
 
-export function summary({ phase, host, workers }: ClusterView): string {
+export function summary({ phase, has_failed, host, workers }: ClusterView): string {
   const state = phase === 'elsewhere' ? `On ${host}` : PHASES[phase];
-  return joined(state, workers > 0 && count(workers, 'worker'));
+  return joined(has_failed ? 'Failed' : state, workers > 0 && count(workers, 'worker'));
 }

@@ -160,13 +160,98 @@ def test_a_cluster_is_started_watched_interrupted_restarted_and_stopped(sidebar,
     assert lab.server.cluster("digits")["phase"] == "idle"
     sidebar.get_by_role("button", name="Stop digits").click()
     confirm(lab, "Stop")
-    expect(digits).to_contain_text("The workers were stopped.")
+    expect(digits).to_contain_text(re.compile("Ended.*The workers were stopped."))
     expect(status).to_be_hidden()
+
+
+def test_the_form_keeps_what_the_user_wrote(sidebar, lab):
+    dialog = lab.page.locator(".jp-Dialog")
+    written = "%%writefile a.py\n%hvd start -n 9"
+    timed = "%%time\nif n:\n    %hvd start -n {n} \\\n      -H a:2  # Ada's hosts\nprint(n)"
+    lab.open_notebook("written.ipynb", written, timed)
+    lab.command("hvdnb:start")
+    expect(dialog.get_by_label("--workers")).to_have_value("{n}")
+    expect(dialog.get_by_label("--hosts")).to_have_value("a:2")
+    dialog.get_by_label("--name").fill("b")
+    confirm(lab, "Replace")
+    expect(lab.cell(1)).to_contain_text("--name b")
+    timed = timed.replace("a:2", "a:2 --name b").replace("%hvd", "%load_ext hvdnb\n    %hvd")
+    assert lab.sources() == [written, timed]
+
+
+def test_each_notebook_keeps_and_commands_its_own_workers(sidebar, lab):
+    page, dialog = lab.page, lab.page.locator(".jp-Dialog")
+    ada, bob = row(sidebar, "ada"), row(sidebar, "bob")
+    start = "%hvd start --name ada --framework none -n 1"
+    lab.open_notebook("a.ipynb", "%load_ext hvdnb", start)
+    lab.command("hvdnb:start")
+    confirm(lab, "Replace and Run")
+    expect(lab.await_cell(1)).to_contain_text("ada: 1 worker")
+    lab.run("%%hvd\nkept = 'still here'")
+
+    # Other options are asked about. Equal ones are not, and keep the workers.
+    lab.command("hvdnb:start")
+    dialog.get_by_label("--workers").fill("2")
+    confirm(lab, "Replace and Run")
+    expect(dialog).to_contain_text("all their variables are lost")
+    confirm(lab, "Back")
+    expect(dialog.get_by_label("--workers")).to_have_value("2")
+    dialog.get_by_label("--workers").fill("1")
+    confirm(lab, "Replace and Run")
+    expect(lab.cell(1).locator(".jp-InputPrompt")).to_have_text("[3]:")
+    assert lab.sources()[:2] == ["%load_ext hvdnb", start]
+    expect(lab.run("%%hvd\nprint(kept)")).to_contain_text("still here")
+    lab.command("hvdnb:start")
+    dialog.get_by_text("More options").click()
+    dialog.get_by_label("--env").fill("NEW=yes")
+    confirm(lab, "Replace and Run")
+    confirm(lab, "Replace Workers")
+    expect(lab.await_cell(1)).to_contain_text("Stopping ada")
+
+    lab.open_notebook("b.ipynb")
+    lab.run("%load_ext hvdnb\n%hvd start -n 1 --framework none --name bob")
+    lab.start_cell(lab.add_cell("%%hvd\nimport time; time.sleep(300)"))
+    expect(bob).to_contain_text("Busy")
+    bobs_id = lab.server.cluster("bob")["id"]
+
+    lab.command("docmanager:open", path="a.ipynb")
+    expect(page).to_have_title(re.compile(r"a\.ipynb"))
+    lab.run("%%hvd\nimport os; os.kill(os.getpid(), 9)")
+    toast = page.locator(".jp-toast-message").filter(has_text="ada of a.ipynb has failed.")
+    expect(toast).to_be_visible()
+    expect(ada).to_contain_text("Failed")
+    expect(ada.get_by_role("button", name="Restart ada")).to_be_enabled()
+    lab.screenshot("failed")
+    bob.click()
+    assert not page.evaluate("jupyterapp.commands.isEnabled('hvdnb:interrupt')")
+    lab.command("hvdnb:interrupt")
+    lab.command("hvdnb:restart")
+    expect(ada).to_contain_text("Idle", timeout=SLOW_MS)
+    expect(toast).to_have_count(0)
+    expect(lab.run("%%hvd\nimport os; print('new:', os.environ['NEW'])")).to_contain_text(
+        "new: yes"
+    )
+    assert [lab.server.cluster("bob")[key] for key in ("id", "phase")] == [bobs_id, "busy"]
+
+    # The restart's request reaches the kernel after the stop.
+    waits = "import time\nwhile not os.path.exists('go'): time.sleep(0.05)"
+    lab.start_cell(lab.add_cell(f"import os\n{waits}"))
+    lab.start_cell(lab.add_cell("%hvd stop"))
+    ada.get_by_role("button", name="Restart ada").click()
+    confirm(lab, "Restart")
+    expect(ada).to_contain_text("Restarting")
+    (lab.server.root / "go").touch()
+    expect(sidebar).to_contain_text("so none were started")
+    assert lab.server.cluster("ada")["phase"] == "ended"
+    lab.end_kernels()
+    expect(sidebar).to_contain_text("No workers are running.")
+    page.get_by_title("Hide notification").click()
+    expect(page.locator(".jp-toast-message")).to_have_count(0)
 
 
 def test_large_and_waiting_clusters_fit_a_narrow_window_in_both_themes(sidebar, lab, stage):
     page = lab.page
-    stage.add("failed", ended=f"Rank 3 died. {MARKUP}")
+    stage.add("late", ended=f"Rank 3 died. {MARKUP}")
     stage.add("far", host="login2", **gpu_nodes(1))
     stage.add(
         "queued-" + "x" * 50,
@@ -177,7 +262,9 @@ def test_large_and_waiting_clusters_fit_a_narrow_window_in_both_themes(sidebar, 
     stage.add("large", job="Slurm job 8", ends_at=time.time() + 5430, **gpu_nodes(32))
     expect(row(sidebar, "large")).to_contain_text(re.compile(r"256 workers.*1 h \d+ min left"))
     expect(row(sidebar, "queued")).to_contain_text("PENDING (Priority)")
-    expect(row(sidebar, "failed")).to_contain_text(MARKUP)
+    expect(row(sidebar, "late")).to_contain_text(MARKUP)
+    expect(page.locator(".jp-toast-message")).to_contain_text(MARKUP)
+    page.get_by_title("Hide notification").click()
     expect(row(sidebar, "far").get_by_role("button")).to_have_count(0)
 
     row(sidebar, "queued").click()

@@ -17,6 +17,7 @@ from hvdnb.coordinator.state import State
 from hvdnb.jupyter.parsers import command_parser
 from hvdnb.jupyter.server import form, model
 from hvdnb.jupyter.server.host_map import map_hosts
+from hvdnb.jupyter.server.written_line import WrittenLine
 
 AWKWARD = st.text("ax.$'\"\\{}#?!%-= é", min_size=1, max_size=12).map(str.strip).filter(bool)
 
@@ -42,6 +43,7 @@ def test_any_value_reaches_the_magic_as_it_was_typed(constraint, arguments, env)
     values = {"constraint": constraint, "sbatch_args": arguments, "env": env, "keep": True}
     assert as_the_magic_reads(write_line(values)) == values
     assert read_line(write_line(values)) == values
+    assert WrittenLine(write_line(values)).values == values
 
 
 def test_a_plain_line_is_as_one_would_type_it():
@@ -68,6 +70,49 @@ def test_a_line_that_only_the_kernel_can_judge_fills_nothing_in(rest, capsys):
 )
 def test_faulty_values_are_explained(values, words):
     assert words in form.check(values)["error"]
+
+
+@given(st.text("-n2 ={}$'\"\\#\n", max_size=20), st.sampled_from(["", "--env ", "--keep ", "-H"]))
+def test_a_line_with_its_own_values_is_unchanged(rest, option):
+    line = f"%hvd start {option}{rest}"
+    assert form.check(WrittenLine(line).values, line)["line"] == line
+
+
+@pytest.mark.parametrize(
+    ("rest", "changes", "expected"),
+    [
+        ("--keep  --workers 2  # it's two", {"workers": "3"}, "--keep  --workers 3  # it's two"),
+        ("-n {n + 1} # c", {"name": "a"}, "-n {n + 1} --name a # c"),
+        ("-n$n --keep", {"keep": False}, "-n$n"),
+        ("-n {n}", {"workers": "{2 * n}"}, "-n {2 * n}"),
+        ("-n {n}", {"workers": "4"}, "-n 4"),
+        ("{flags} -n 2", {"workers": ""}, "{flags}"),
+        ("--launcher ssh -H {hosts}", {"keep": True}, "--launcher ssh -H {hosts} --keep"),
+        ("-n 2 \\\n    --name a", {"name": "b"}, "-n 2 \\\n    --name b"),
+        ('--env "A=1" --env B=$b', {"env": ["B=$b", "C=3"]}, "--env B=$b --env C=3"),
+        ("--mpi-args -v -n 2", {"workers": "1"}, "--mpi-args -v -n 1"),
+    ],
+)
+def test_only_the_changed_options_are_rewritten(rest, changes, expected):
+    line = f"%hvd start {rest}"
+    verdict = form.check(form.describe(line)["values"] | changes, line)
+    assert (verdict["line"], verdict["error"]) == (f"%hvd start {expected}", None)
+
+
+@pytest.mark.parametrize(
+    ("rest", "words"),
+    [
+        ("-n {n} --threads many", "--threads: 'many' is not a count"),
+        ("-n 2 --nonsense", "does not take --nonsense"),
+        ("-n 2 -H 'a", "Check its quotes"),
+        ("--help", "starts no workers"),
+    ],
+)
+def test_a_fault_in_the_written_line_is_explained_and_not_dropped(rest, words, capsys):
+    line = f"%hvd start {rest}"
+    verdict = form.check(form.describe(line)["values"], line)
+    assert verdict["line"] == line and words in verdict["error"]
+    assert not capsys.readouterr().out
 
 
 def test_use_is_mapped_to_sockets_cores_and_gpus():

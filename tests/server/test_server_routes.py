@@ -13,6 +13,7 @@ from support import eventually
 
 from hvdnb.client import registry
 from hvdnb.jupyter.server.routes import ROUTES
+from hvdnb.jupyter.server.written_line import WrittenLine
 from hvdnb.protocol.endings import END_FILE
 
 SECRET = "hunter2-hunter2"
@@ -131,6 +132,7 @@ def test_an_ended_cluster_keeps_its_reason_and_logs_for_a_while(server, stage):
     (record.folder / "launch.log").write_text(f"export TOKEN={SECRET}\n")
     view, logs = server.cluster("late"), f"hvdnb/clusters/{record.folder.name}/logs"
     assert (view["phase"], view["detail"]) == ("ended", "[hidden] was refused.")
+    assert view["has_failed"] and not view["actions"]
     assert server.request("GET", f"{logs}/3?lines=2").json["text"] == "two\n100%"
     assert server.request("GET", f"{logs}/launcher").json["text"] == "export TOKEN=[hidden]"
     assert "has ended" in act(server, view["id"], "restart").json["message"]
@@ -168,6 +170,7 @@ def test_a_cluster_of_a_foreign_kernel_is_not_restarted(server, stage, owner, sh
         ("clusters/{}/logs/0?lines=-1", None, 400, "not a count"),
         ("form/check", b"{", 400, "Invalid JSON"),
         ("form/check", [], 400, "Send a JSON object"),
+        ("form/check", {"values": {}, "cluster": 3}, 400, "Send `cluster` as text"),
         ("form/fields", {"line": 3}, 400, "Send a JSON object"),
         ("form/check", {"values": {}, "folder": "../state"}, 400, "not a folder of this server"),
         ("form/check", {"values": {}, "folder": "a\0"}, 400, "not a folder of this server"),
@@ -195,6 +198,15 @@ def test_the_form_is_checked_in_the_notebooks_folder(server):
     assert verdict["error"] is None
     assert "is for ssh hosts" in check(server, "project", nodes="2", hosts="a").json["error"]
     assert "There is no profile 'big'" in check(server, profile="big").json["error"]
+
+
+def test_the_form_knows_which_lines_keep_the_workers(server, stage):
+    id = stage.add("mine", options={"workers": 2, "idle_timeout": "1h"}).folder.name
+    expected = {"--idle-timeout 60m -n2": True, "": True, "-n 2": False, "-n {n}": False}
+    for rest, keeps in expected.items():
+        line = f"%hvd start {rest}"
+        body = {"line": line, "values": WrittenLine(line).values, "cluster": id}
+        assert server.request("POST", "hvdnb/form/check", body).json["keeps_workers"] is keeps
 
 
 @pytest.fixture

@@ -63,12 +63,14 @@ function Row(props: RowProps) {
   const isSelected = cluster.id === store.selected?.id;
   const endsSoon = (cluster.seconds_left ?? Infinity) < SOON_SECONDS;
   const facts = joined(summary(cluster), cluster.keep && cluster.phase !== 'ended' && 'kept');
+  const hasButtons = cluster.actions.length > 0 || !['ended', 'elsewhere'].includes(cluster.phase);
   // A job in the queue has the reason for that instead.
   const job = !cluster.detail && joined(timeLeft(cluster), cluster.job);
   return (
     <li
       className="hvdnb-cluster"
       data-phase={cluster.phase}
+      data-failed={cluster.has_failed}
       data-selected={isSelected}
       onClick={() => store.select(cluster.id)}
     >
@@ -85,7 +87,7 @@ function Row(props: RowProps) {
         <span className="hvdnb-name hvdnb-clipped" title={cluster.name}>
           {cluster.name}
         </span>
-        {!['ended', 'elsewhere'].includes(cluster.phase) && <Actions {...props} />}
+        {hasButtons && <Actions {...props} />}
       </div>
       <div className="hvdnb-facts hvdnb-clipped" title={facts}>
         {facts}

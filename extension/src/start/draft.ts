@@ -9,28 +9,31 @@ const TYPING_PAUSE_MS = 150;
 export class Draft {
   readonly changed = new Signal<this, void>(this);
   readonly values: Values;
-  verdict: Verdict = { line: '', error: null };
-  private readonly options: OptionView[];
+  verdict: Verdict = { line: '', error: null, keeps_workers: false };
   private revision = 0;
   private timer = 0;
 
   constructor(
-    form: Form,
-    private readonly ask: (values: Values) => Promise<Verdict>
+    private readonly form: Form,
+    private readonly ask: (values: Values, cluster?: string) => Promise<Verdict>
   ) {
-    this.options = form.options;
     this.values = { ...form.values };
-    // A line with -H or --partition need not name its launcher.
-    const telling = form.options.find(
-      ({ name, launchers }) => launchers.length === 1 && name in form.values
-    );
-    this.values.launcher ??= telling?.launchers[0] ?? '';
   }
 
   /** The options that suit the chosen launcher. A profile may choose any. */
   get fitting(): OptionView[] {
-    const { launcher, profile } = this.values;
-    return this.options.filter(({ name, launchers, choices }) => {
+    const { options, values: written } = this.form;
+    const { profile } = this.values;
+    // A line with -H or --partition need not name its launcher.
+    const telling = options.find(
+      ({ name, launchers }) => launchers.length === 1 && name in written
+    );
+    const launcher = this.values.launcher || telling?.launchers[0];
+    const isLauncherAsWritten = (this.values.launcher ?? '') === (written.launcher ?? '');
+    return options.filter(({ name, launchers, choices }) => {
+      if (isLauncherAsWritten && name in written) {
+        return true;
+      }
       if (name === 'profile') {
         return choices.length > 0 || Boolean(profile);
       }
@@ -51,10 +54,8 @@ export class Draft {
   async check(): Promise<boolean> {
     window.clearTimeout(this.timer);
     const revision = this.revision;
-    const names = this.fitting.map(({ name }) => name);
-    const values = Object.entries(this.values).filter(([name]) => names.includes(name));
-    const verdict = await this.ask(Object.fromEntries(values)).catch(error => ({
-      line: this.verdict.line,
+    const verdict = await this.ask(this.fittingValues()).catch(error => ({
+      ...this.verdict,
       error: messageOf(error)
     }));
     if (revision !== this.revision) {
@@ -63,5 +64,15 @@ export class Draft {
     this.verdict = verdict;
     this.changed.emit();
     return !verdict.error;
+  }
+
+  /** Whether running the line is sure to leave this cluster's workers as they are. */
+  async keeps(cluster: string): Promise<boolean> {
+    return (await this.ask(this.fittingValues(), cluster)).keeps_workers;
+  }
+
+  private fittingValues(): Values {
+    const names = this.fitting.map(({ name }) => name);
+    return Object.fromEntries(Object.entries(this.values).filter(([name]) => names.includes(name)));
   }
 }

@@ -45,8 +45,10 @@ class Manager:
 
     async def clusters(self) -> list[ClusterView]:
         """Running ones, the oldest first; then the latest that have ended."""
-        records = await asyncio.to_thread(self._listed)
-        return await asyncio.gather(*(asyncio.to_thread(self._view, each) for each in records))
+        records = await asyncio.to_thread(registry.all_records)
+        listed = await asyncio.to_thread(self._listed, records)
+        views = (asyncio.to_thread(self._view, record, records) for record in listed)
+        return await asyncio.gather(*views)
 
     async def find(self, id: str) -> Record:
         for record in await asyncio.to_thread(registry.all_records):
@@ -63,7 +65,7 @@ class Manager:
         try:
             if action == "stop":
                 await self._stop(record, record.stop)
-            elif await asyncio.to_thread(_is_past, record, action):
+            elif await asyncio.to_thread(self._is_past, record, action):
                 raise UsageError(f"{record.name} has ended. Start it from a notebook.")
             elif not (await asyncio.to_thread(record.state)).placements:
                 raise UsageError(f"{record.name} is still starting. Wait for it, or stop it.")
@@ -91,17 +93,36 @@ class Manager:
             return f"The restart failed. {error}"
         return None
 
-    def _listed(self) -> list[Record]:
-        records = registry.all_records()
-        running, ended = [], []
+    def _is_past(self, record: Record, action: str) -> bool:
+        if not record.ending():
+            return False
+        if action != "restart":
+            return True
+        return not (record.held_until() or self._awaits_restart(record, registry.all_records()))
+
+    def _awaits_restart(self, record: Record, records: list[Record]) -> bool:
+        """Whether it has crashed under a kernel of this server that has started no other since."""
+        if not (record.is_here and _has_crashed(record)) or record.folder.name in self._restarts:
+            return False
+        owner = Owner.read(record)
+        if not (owner and owner.connected and owner.kernel in self._kernels):
+            return False
+        ended_at = record.ended_at()
+        later = filter(None, (Owner.read(other) for other in records if other.started > ended_at))
+        return owner.process.is_alive() and all(other.process != owner.process for other in later)
+
+    def _listed(self, records: list[Record]) -> list[Record]:
+        running, crashed, ended = [], [], []
         for record in records:
             if self._is_replaced(record, records):
                 continue
             if self._transition(record) or not record.why_ended():
                 running.append(record)
+            elif self._awaits_restart(record, records):
+                crashed.append(record)
             elif record.ended_at() > time.time() - _ENDED_SECONDS:
                 ended.append(record)
-        return running + sorted(ended, key=Record.ended_at, reverse=True)[:_MOST_ENDED]
+        return running + crashed + sorted(ended, key=Record.ended_at, reverse=True)[:_MOST_ENDED]
 
     def _is_replaced(self, record: Record, records: list[Record]) -> bool:
         was_restarted = record.folder.name in self._restarts and record.why_ended()
@@ -113,15 +134,17 @@ class Manager:
             return "restarting"
         return "stopping" if record.folder.name in self._stopping else None
 
-    def _view(self, record: Record) -> ClusterView:
+    def _view(self, record: Record, records: list[Record]) -> ClusterView:
         state, owner, reason = record.state(), Owner.read(record), record.why_ended()
         usage: dict[int, Usage] = {}
-        hold = ""
+        hold, has_failed = "", False
         if transition := self._transition(record):
             phase, detail = transition, ""
         elif reason:
             restart = self._restarts.get(record.folder.name)
-            phase, detail = "ended", (restart and restart.result()) or reason
+            failure = restart.result() if restart else None
+            phase, detail = "ended", failure or reason
+            has_failed = bool(failure) or _has_crashed(record)
             if record.is_here and (hold := record.describe_hold()):
                 detail += f"\n{hold}."
         elif not record.is_here:
@@ -129,12 +152,17 @@ class Manager:
         else:
             usage = agents.read_usage(record) if state.placements else {}
             phase, detail = _running_phase(state, owner, usage), state.stage
+        actions = _ACTIONS["idle"] if hold else _ACTIONS.get(phase, [])
+        if phase == "ended" and not hold and self._awaits_restart(record, records):
+            actions = ["restart"]
         return ClusterView(
             id=record.folder.name,
             name=record.name,
             phase=phase,
             detail=redact(detail, record),
+            has_failed=has_failed,
             host=record.host,
+            started=record.started,
             workers=len(state.placements),
             keep=record.spec.keep,
             job=state.job,
@@ -142,7 +170,7 @@ class Manager:
             if state.ends_at and not reason
             else None,
             owner=self._owner_view(owner) if owner else None,
-            actions=_ACTIONS["idle"] if hold else _ACTIONS.get(phase, []),
+            actions=actions,
             hosts=map_hosts(state, usage),
         )
 
@@ -155,9 +183,9 @@ class Manager:
         return OwnerView(file.name, kernel, str(file.relative_to(self.root)) if is_there else None)
 
 
-def _is_past(record: Record, action: str) -> bool:
-    """Ended workers can be restarted for as long as their hosts are kept."""
-    return bool(record.ending()) and not (action == "restart" and record.held_until())
+def _has_crashed(record: Record) -> bool:
+    ending = record.ending()
+    return ending is not None and not ending.reason.is_deliberate
 
 
 def _running_phase(state: State, owner: Owner | None, usage: Mapping[int, Usage]) -> Phase:

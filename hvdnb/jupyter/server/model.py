@@ -71,7 +71,11 @@ class ClusterView:
     phase: Phase
     # What a start waits for, or why the cluster ended.
     detail: str
+    # Whether it has ended though nobody meant it to, or could not be restarted.
+    has_failed: bool
     host: str
+    # As Unix time.
+    started: float
     workers: int
     keep: bool
     job: str | None

@@ -99,10 +99,16 @@ class FormHandler(_Handler):
         key, kind = ("values", dict) if topic == "check" else ("line", str)
         if not (isinstance(body, dict) and isinstance(body.get(key), kind)):
             raise UsageError(f"Send a JSON object with `{key}`, and the notebook's `folder`.")
+        question = {key: body[key]}
+        if topic == "check":
+            for name in ("line", "cluster"):
+                question[name] = body.get(name, "")
+                if not isinstance(question[name], str):
+                    raise UsageError(f"Send `{name}` as text, or leave it out.")
         try:
             done = subprocess.run(
                 python_command("hvdnb.jupyter.server.form"),
-                input=json.dumps({key: body[key]}),
+                input=json.dumps(question),
                 cwd=self._folder(body.get("folder", "")),
                 stdout=subprocess.PIPE,
                 text=True,
