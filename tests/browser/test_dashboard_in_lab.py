@@ -46,7 +46,7 @@ def test_train_watch_stop_and_go_on(notebook):
     lab.start_cell(1)
     expect(output.locator("circle").nth(7)).to_be_attached(timeout=SLOW_MS)
     expect(output).to_contain_text(re.compile(r"epoch \d+/60.*step \d+/180.*samples/s, .* left"))
-    expect(output.locator("tbody tr")).to_have_text([re.compile(r"ms.*%.*MiB")] * 2)
+    expect(output.locator("tr + tr")).to_have_text([re.compile(r"ms.*%.*MiB")] * 2)
     before, height = points(output), output.bounding_box()["height"]
     expect(output).to_contain_text(re.compile(r"epoch [1-5]\d/60"), timeout=SLOW_MS)
     assert points(output) > before and output.bounding_box()["height"] == height
@@ -65,12 +65,12 @@ def test_a_straggler_and_each_ranks_output_as_text(notebook):
     lab, index = notebook, notebook.add_cell(LOOP)
     output = lab.output(index)
     lab.start_cell(index)
-    expect(output.locator("tbody tr").nth(1)).to_contain_text("straggler")
+    expect(output.locator("tr + tr").nth(1)).to_contain_text("straggler")
     expect(output.get_by_role("status")).to_contain_text("the others wait for rank 1")
     output.get_by_title("Rank 1", exact=True).click()
     expect(output.get_by_label("Output of rank 1")).to_have_text("<b>I am 1</b>")
     expect(output.get_by_role("img")).to_contain_text("<img src=x> $a$")
-    assert output.locator("img[src=x], b").count() == 0
+    assert output.locator("img[src=x], pre b").count() == 0
 
     lab.set_theme("Dark")
     lab.screenshot("dashboard-dark", lab.cell(index))

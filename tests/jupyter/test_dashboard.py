@@ -10,8 +10,10 @@ from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+from bs4 import BeautifulSoup
 from hypothesis import given
 from hypothesis import strategies as st
+from nbconvert.filters.strings import clean_html
 from support import eventually
 
 from hvdnb.agent.usage import Usage
@@ -87,6 +89,25 @@ def test_many_ranks_are_grouped_by_host_and_the_straggler_stays_in_sight(large_j
     shown = "248-255|h31|8 GPUs|100 ms|25%|44%|50%|8.0 GiB|75%|4.0 GiB|straggler: rank 250"
     assert rows[-2] == shown.split("|")
     assert "12,800 samples/s, 3 min left" in html and "9 rows, &lt;own&gt;" in html
+
+
+def test_every_metric_of_every_fit_has_its_curve(large_job):
+    metrics = dict.fromkeys(["a", "b", "c", "d", "loss", "val_loss"], "1")
+    large_job.tell(0, report(5, metrics=metrics, done=True))
+    large_job.tell(0, report(5, task=2))
+    assert eventually(lambda: len(large_job.tasks) == 2, 10)
+    drawn = re.findall(r'"(\w+) curve"', markup.body(large_job, {}, is_live=True))
+    assert drawn == ["loss", "a", "b", "c", "d", "loss"]
+
+
+def test_a_sanitised_summary_reads_as_text(large_job):
+    large_job.tell(0, report(5, title="evaluate", metrics={"loss": "1", "mae": "2"}))
+    for rank in range(10):
+        large_job.tell(rank, Output([["stdout", f"I am {rank}"]]))
+    assert eventually(lambda: "I am 9" in large_job.transcripts()[9], 10)
+    text = BeautifulSoup(clean_html(markup.summary(large_job, {})), "html.parser").get_text()
+    assert "<" not in text and "evaluate epoch 1/2 step 5/1000 50 samples/s" in text
+    assert "loss 1 mae 2" in text and "I am 7" in text and "the output of ranks 8-9" in text
 
 
 def test_a_million_steps_keep_a_curve_small_and_true():

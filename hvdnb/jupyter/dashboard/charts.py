@@ -4,14 +4,12 @@ from hvdnb.client.scaling import Study
 from hvdnb.client.tasks import Task
 from hvdnb.jupyter.dashboard.plot import BLUE, GREY, ORANGE, Series, plot, ticks
 
-_MOST_CHARTS = 4
-
 
 def charts(task: Task, as_images: bool) -> str:
     curves = task.curves
     names = sorted(dict.fromkeys(n.removeprefix("val_") for n in curves), key=lambda n: n != "loss")
     drawn = []
-    for name in names[:_MOST_CHARTS]:
+    for name in names:
         training, validation = (
             curves[n].points if n in curves else [] for n in (name, f"val_{name}")
         )

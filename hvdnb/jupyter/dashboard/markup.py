@@ -1,4 +1,8 @@
-"""A job as HTML. Styles are inline, so that a saved notebook looks the same with no style sheet."""
+"""A job as HTML. Styles are inline, so that a saved notebook looks the same with no style sheet.
+
+A sanitised export drops the styles, and prints most tags as text, among them br, th and details.
+So the text uses only div, span, b, pre, table, tr and td, and has spaces between its parts.
+"""
 
 from collections.abc import Mapping
 from html import escape
@@ -16,6 +20,10 @@ _BOX = "display:inline-block;vertical-align:middle;max-width:100%"
 _ONE_LINE = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
 _TRACK = f"{_BOX};width:110px;height:8px;margin-right:8px;background-color:rgba(128,128,128,0.25)"
 _CELL = f"padding:2px 16px 2px 0;text-align:left;background:none;max-width:14em;{_ONE_LINE}"
+_HEAD_CELL = f"{_CELL};border-bottom:1px solid rgba(128,128,128,0.4)"
+_OUTPUT = (
+    "display:inline-block;vertical-align:top;max-width:100%;margin:4px 16px 0 0;font-size:12px"
+)
 _MARK_COLOUR = "#ef6c00"
 _MOST_SAVED_OUTPUTS = 8
 
@@ -54,9 +62,11 @@ def _task(task: Task, is_running: bool) -> str:
     values = (
         _label(f"{name} {value}", 0.55 * len(name) + 5) for name, value in lead.metrics.items()
     )
-    line = "".join(f'<span style="{_BOX}">{part}</span>' for part in parts)
-    line = f"{_label(lead.title, 4.5, 'font-weight:bold')}{line}<br>{''.join(values)}"
-    return f'<div style="line-height:22px;margin-bottom:4px">{line}</div>'
+    line = " ".join(f'<span style="{_BOX}">{part}</span>' for part in parts)
+    return (
+        f'<div style="line-height:22px;margin-bottom:4px"><b>{_label(lead.title, 4.5)}</b> {line} '
+        f"<div>{' '.join(values)}</div></div>"
+    )
 
 
 def _table(job: Job, task: Task, usage: Mapping[int, Usage]) -> str:
@@ -67,7 +77,7 @@ def _table(job: Job, task: Task, usage: Mapping[int, Usage]) -> str:
     # A least width for each column keeps changing numbers from moving the others.
     widths = [2.5, 3, 3.5, *[4.5] * (len(header) - 4), 5.5]
     head = "".join(
-        f'<th style="{_CELL};min-width:{width}em">{name}</th>'
+        f'<td role="columnheader" style="{_HEAD_CELL};min-width:{width}em"><b>{name}</b></td>'
         for name, width in zip(header, widths, strict=True)
     )
     body = "".join(
@@ -78,7 +88,8 @@ def _table(job: Job, task: Task, usage: Mapping[int, Usage]) -> str:
     )
     return (
         '<div style="overflow-x:auto"><table style="margin:0;border-collapse:collapse;'
-        f'table-layout:auto;font-size:12px"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+        f'table-layout:auto;font-size:12px"><tr style="background:none">{head}</tr>'
+        f"{body}</table></div>"
     )
 
 
@@ -86,12 +97,11 @@ def body(job: Job, usage: Mapping[int, Usage], is_live: bool) -> str:
     tasks = list(job.tasks.values())
     if not tasks:
         return ""
-    drawn = next((task for task in reversed(tasks) if task.curves), None)
     # Once it is over, the longest task says most about the workers.
     timed = tasks[-1] if is_live else max(tasks, key=lambda task: task.lead.seconds)
     lines = "".join(
         _task(task, not job.done.is_set())
-        + (f"<div>{charts(task, as_images=not is_live)}</div>" if task is drawn else "")
+        + (f"<div>{charts(task, as_images=not is_live)}</div>" if task.curves else "")
         for task in tasks
     )
     return (
@@ -125,10 +135,12 @@ def summary(job: Job, usage: Mapping[int, Usage]) -> str:
     parts.append(body(job, usage, is_live=False))
     # What all ranks said alike already stands in the cell's output.
     if len(outputs := group_ranks(job.transcripts())) > 1:
+        printed = [(text, ranks) for text, ranks in outputs.items() if text]
         parts += [
-            f"<details><summary>Output of {name_ranks(ranks)}</summary>"
-            f"<pre>{escape(text)}</pre></details>"
-            for text, ranks in list(outputs.items())[:_MOST_SAVED_OUTPUTS]
-            if text
+            f'<div style="{_OUTPUT}"><b>Output of {name_ranks(ranks)}</b>'
+            f'<pre style="margin:0;max-height:4em;overflow:auto">{escape(text)}</pre></div>'
+            for text, ranks in printed[:_MOST_SAVED_OUTPUTS]
         ]
+        if others := sorted(rank for _, ranks in printed[_MOST_SAVED_OUTPUTS:] for rank in ranks):
+            parts.append(f"<div>%hvd logs has the output of {name_ranks(others)}.</div>")
     return "".join(parts)
