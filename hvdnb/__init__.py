@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hvdnb.batch.entry import run_cells
     from hvdnb.client.cluster import Cluster
     from hvdnb.errors import CellError, ClusterError, HvdnbError, SetupError, UsageError
+    from hvdnb.journal.records import runs
     from hvdnb.jupyter.magics import current, load_ipython_extension
     from hvdnb.training.data.adapting import adapt
     from hvdnb.training.data.inputs import steps
@@ -31,6 +32,7 @@ _HOMES = {
     "current": "jupyter.magics",
     "load_ipython_extension": "jupyter.magics",
     "run_cells": "batch.entry",
+    "runs": "journal.records",
     "HvdnbError": "errors",
     "UsageError": "errors",
     "SetupError": "errors",
@@ -71,6 +73,7 @@ __all__ = [
     "rank0",
     "read_tfrecords",
     "run_cells",
+    "runs",
     "shard",
     "steps",
     "verify",

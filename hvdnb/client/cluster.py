@@ -10,6 +10,7 @@ from hvdnb.client import inspection, owner, registry, scattering, starting
 from hvdnb.client.cell import Cell, Ranks
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
+from hvdnb.client.kernel_exit import KernelExit
 from hvdnb.client.runner import Runner, Unresponsive, restart_advice
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
@@ -197,6 +198,15 @@ class Cluster:
         return inspection.log(connection, rank, lines)
 
     @property
+    def _record(self) -> registry.Record:
+        return self._started().connection.record
+
+    @property
+    def _has_job(self) -> bool:
+        """One that runs, or has not been waited for."""
+        return self._started().job is not None
+
+    @property
     def _placements(self) -> list[Placement]:
         return self._started().connection.placements
 
@@ -243,8 +253,8 @@ class Cluster:
             raise ending.as_error(notebook_advice=f"\n{restart_advice(record)}")
         return runner
 
-    @contextmanager
-    def _turn(self, updates: bool = True) -> Iterator[Runner]:
+    def _collect_background(self) -> Runner:
+        """Shows and delivers what a background job has left, before the next use."""
         runner = self._alive()
         if runner.job and not runner.job.done.is_set():
             raise UsageError("A background cell is running. Use %hvd wait or %hvd interrupt.")
@@ -255,6 +265,11 @@ class Cluster:
         except CellError as error:
             remark = "That was the background cell. This one has not run; run it again."
             raise CellError(f"{error.cause}\n{remark}", error.ranks) from None
+        return runner
+
+    @contextmanager
+    def _turn(self, updates: bool = True) -> Iterator[Runner]:
+        runner = self._collect_background()
         runner.take_turn()
         try:
             if updates:
@@ -297,7 +312,7 @@ class Cluster:
             self._push(cell.inputs, chosen)
         with self._turn() as runner:
             arguments = {"source": cell.source, "name": cell.name, "timeline": bool(cell.timeline)}
-            job = runner.submit(RunCell, chosen, None, show, keep_value=False, **arguments)
+            job = runner.submit(RunCell, chosen, None, cell, keep_value=False, **arguments)
             job.checks_drift, job.timeline = cell.checks_drift, cell.timeline
             if outputs:
                 self._after_job = lambda _: cell.deliver(self._pull(outputs, chosen[0])[0])
@@ -326,6 +341,13 @@ class Cluster:
     def _follow(self) -> Job:
         try:
             return self._started().follow(self._make_view(), self._notebook_names)
+        except KernelExit:
+            name = self.name
+            self.detach()
+            raise Interrupted(
+                f"The kernel is ending, and the cell goes on, on {name}. `%hvd attach {name}` "
+                "finds it again, and `%hvd show` has its output."
+            ) from None
         except Unresponsive as stuck:
             message = (
                 f"{stuck} (a raw MPI call or a native loop?), so the workers were restarted. "

@@ -50,6 +50,11 @@ class Connection:
     def close(self) -> None:
         self._link.close(linger=0)
 
+    def ignore_events(self) -> None:
+        """Until the next listener is set. Other notebooks' jobs would fill the backlog."""
+        self.listener = lambda job, rank, event: None
+        self.backlog.clear()
+
     def check_alive(self) -> None:
         if ending := self.record.ending():
             lines = [ending.text, explain(ending.text), f"The logs are in {self.record.folder}"]

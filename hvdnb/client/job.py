@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hvdnb.agent.usage import Usage
 from hvdnb.client import agents
@@ -15,8 +16,11 @@ from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import HOLD_SECONDS, Entry, Merger
 from hvdnb.client.transcripts import Transcripts
 from hvdnb.errors import ClusterError
-from hvdnb.protocol.events import Event, Failed, Output, Stalled
+from hvdnb.protocol.events import Event, Failed, Output, Progress, Stalled
 from hvdnb.protocol.requests import Done, Interrupt
+
+if TYPE_CHECKING:
+    from hvdnb.client.recording.scribe import Scribe
 
 _TICK_SECONDS = 0.05
 
@@ -25,10 +29,16 @@ class Job(JobReport):
     """Follows the ranks' events and output on a thread of its own, and passes interrupts on."""
 
     def __init__(
-        self, connection: Connection, id: str, ranks: Sequence[int], show: str | int = "merged"
+        self,
+        connection: Connection,
+        id: str,
+        ranks: Sequence[int],
+        show: str | int = "merged",
+        scribe: "Scribe | None" = None,
     ) -> None:
         super().__init__(ranks)
         self.id = id
+        self.scribe = scribe
         self.shown_ranks = [show] if isinstance(show, int) else self.ranks
         self.placements = connection.placements
         # From the request to the last rank's end.
@@ -42,7 +52,8 @@ class Job(JobReport):
         self._lock = threading.Lock()
         self._merger = Merger(self.shown_ranks, merge=show != "all")
         self._transcripts = Transcripts(self.ranks)
-        self._notices: list[Entry] = []
+        # Merged, and not yet taken by a view.
+        self._ready: list[Entry] = []
         self._unfinished: dict[int, tuple[str, float]] = {}
         self._deadline: Deadline | None = None
         connection.listener = self._hear
@@ -67,21 +78,28 @@ class Job(JobReport):
         return agents.read_usage(self._connection.record)
 
     def take_output(self) -> list[Entry]:
+        self._merge(is_over=self.done.is_set())
         with self._lock:
-            entries = self._merger.take(float("inf") if self.done.is_set() else time.monotonic())
-            notices, self._notices = self._notices, []
-        return entries + notices
+            entries, self._ready = self._ready, []
+        return entries
 
-    def unfinished_line(self) -> tuple[int, str] | None:
+    def unfinished_line(self) -> Entry | None:
         """A line that a rank has been writing for a while, such as a progress bar."""
         with self._lock:
             for rank, (text, since) in sorted(self._unfinished.items()):
                 if rank in self.shown_ranks and time.monotonic() > since + HOLD_SECONDS / 2:
-                    return rank, text
+                    return Entry("stdout", text, [rank])
         return None
 
+    def _merge(self, is_over: bool) -> None:
+        with self._lock:
+            entries = self._merger.take(float("inf") if is_over else time.monotonic())
+            self._ready += entries
+            if self.scribe:
+                self.scribe.add_output(entries)
+
     def _hear(self, job: str, rank: int, event: Event) -> None:
-        if job == self.id:
+        if job == self.id and not self.done.is_set():
             self._inbox.put((rank, event))
 
     def _follow(self) -> None:
@@ -105,11 +123,21 @@ class Job(JobReport):
             self.loss = error
         finally:
             self.seconds = time.monotonic() - began
+            self._end()
+
+    def _end(self) -> None:
+        try:
+            if self.scribe:
+                self._merge(is_over=True)
+                self.scribe.end(self)
+        finally:
             self.done.set()
 
     def _apply(self, rank: int, event: Event) -> None:
         if isinstance(event, Output):
             self._add_output(rank, event)
+        if self.scribe and isinstance(event, Progress):
+            self.scribe.add_progress(rank, event)
         self.add(rank, event)
         if isinstance(event, Failed | Stalled):
             self._deadline = self._deadline or Deadline(self._connection)
@@ -137,5 +165,8 @@ class Job(JobReport):
                 self._connection.result(reply)
         if self._deadline and (notice := self._deadline.check()):
             with self._lock:
-                self._notices.append(Entry("stderr", notice, self.shown_ranks))
+                self._ready.append(Entry("stderr", notice, self.shown_ranks))
         self.unresponsive = self._deadline.missed if self._deadline else ""
+        if self.scribe:
+            self._merge(is_over=False)  # No view takes a background cell's output.
+            self.scribe.save_if_due()

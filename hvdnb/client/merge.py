@@ -1,8 +1,10 @@
 """Merges the ranks' output as it arrives, so that what all of them say shows once."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from hvdnb.config.values import format_indices
 
 # How long a line waits for the other ranks to say the same, and how long if they have meanwhile
 # said something else.
@@ -18,6 +20,10 @@ class Entry(NamedTuple):
     kind: str
     text: str
     ranks: list[int]
+
+    def label(self, shown_ranks: Sequence[int]) -> str:
+        """What goes before the text, unless all ranks have produced it."""
+        return "" if len(self.ranks) == len(shown_ranks) else f"[{format_indices(self.ranks)}] "
 
 
 class Merger:

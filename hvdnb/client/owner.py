@@ -33,6 +33,14 @@ class Owner:
     connected: bool
 
     @classmethod
+    def this_process(cls, connected: bool) -> "Owner":
+        folder = None
+        with suppress(FileNotFoundError):
+            folder = os.getcwd()
+        notebook = os.environ.get("JPY_SESSION_NAME") or None
+        return cls(ProcessId.of(os.getpid()), _kernel_id(), notebook, folder, connected)
+
+    @classmethod
     def read(cls, record: Record) -> "Owner | None":
         with suppress(OSError, ValueError, LookupError, TypeError):
             fields = json.loads((record.folder / _FILE).read_text())
@@ -47,11 +55,7 @@ class Owner:
 
 
 def note_start(record: Record, connected: bool) -> None:
-    folder = None
-    with suppress(FileNotFoundError):
-        folder = os.getcwd()
-    notebook = os.environ.get("JPY_SESSION_NAME")
-    owner = Owner(ProcessId.of(os.getpid()), _kernel_id(), notebook, folder, connected)
+    owner = Owner.this_process(connected)
     with suppress(OSError):  # The workers do not need it.
         write_privately(record.folder / _FILE, json.dumps({"format": FORMAT, **asdict(owner)}))
 

@@ -28,6 +28,8 @@ from hvdnb.coordinator.state import (
     Successor,
 )
 from hvdnb.errors import ClusterError, EndReason, UsageError, suggestion
+from hvdnb.protocol import codec
+from hvdnb.protocol.cluster_folder import RECORDER_FILE
 from hvdnb.protocol.endings import END_FILE, Ending
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log_to_folder
@@ -42,6 +44,7 @@ _KEEP_LOGS_OF = 20
 _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS
 # A busy Slurm can take most of this to cancel a job.
 _STOP_SECONDS = 90
+_RECORDER_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,13 @@ class Record:
 
     def state(self) -> State:
         return State.read(self.folder)
+
+    def recorder(self) -> ProcessId | None:
+        """The process that records a kept cluster's cells, while it lives."""
+        with suppress(OSError, ValueError):
+            process = codec.decode((self.folder / RECORDER_FILE).read_text(), ProcessId)
+            return process if process.is_alive() else None
+        return None
 
     @property
     def is_here(self) -> bool:
@@ -125,6 +135,7 @@ class Record:
         """Returns when all of the cluster's processes are gone, and its hosts given back."""
         self._signal(signal.SIGTERM)
         self._wait_while(self._has_coordinator)
+        self._await_recorder()
         if remark := self.left_behind():
             print(f"hvdnb: {remark}", file=sys.stderr, flush=True)
 
@@ -147,6 +158,14 @@ class Record:
         self._wait_while(
             lambda: self._has_coordinator() and not (self.held_until() and self.ending())
         )
+
+    def _await_recorder(self) -> None:
+        """It ends by itself, once it has written down what became of a running cell."""
+        kill_at = time.monotonic() + _RECORDER_SECONDS
+        while recorder := self.recorder():
+            if time.monotonic() > kill_at:
+                recorder.signal(signal.SIGKILL)
+            time.sleep(0.02)
 
     def _has_coordinator(self) -> bool:
         """Once it has gone on to other workers, it is no longer this cluster's to signal."""
@@ -171,7 +190,7 @@ def _root() -> Path:
     return user_state_path("hvdnb") / "clusters"
 
 
-def _load(folder: Path) -> Record | None:
+def load(folder: Path) -> Record | None:
     try:
         fields = json.loads((folder / _RECORD_FILE).read_text())
         if fields["format"] != FORMAT:
@@ -190,7 +209,7 @@ def _load(folder: Path) -> Record | None:
 
 def all_records() -> list[Record]:
     """Running and ended ones, the oldest first."""
-    records = filter(None, map(_load, _root().glob("*/")))
+    records = filter(None, map(load, _root().glob("*/")))
     return sorted(records, key=lambda record: record.started)
 
 

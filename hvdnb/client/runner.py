@@ -14,20 +14,24 @@ from msgspec import UNSET
 
 from hvdnb import serialization
 from hvdnb.client import timeline, transfer
+from hvdnb.client.cell import Cell
 from hvdnb.client.connection import Connection
 from hvdnb.client.diagnosis import diagnose, drift_warnings
 from hvdnb.client.file_sync import CallOnRanks, FileSync
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
+from hvdnb.client.kernel_exit import InterruptRelay
+from hvdnb.client.recording.in_kernel import Recording, complain_once
 from hvdnb.client.registry import Record
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.errors import ClusterError, HvdnbError, UsageError
+from hvdnb.errors import ClusterError, HvdnbError, Interrupted, UsageError
 from hvdnb.protocol.requests import JobRequest, Surroundings
 from hvdnb.serialization import import_path
 
 _REFRESH_SECONDS = 0.1
+_LAST_EVENTS_SECONDS = 2.0
 
 
 class Unresponsive(Exception):
@@ -45,13 +49,23 @@ class Runner:
         # How many of the notebook's `%env` lines the workers have had.
         self._variables_sent = 0
         self._turn = open(connection.record.folder / "turn.lock", "w")  # noqa: SIM115
+        self._recording = Recording(connection.record)
         own = serialization.keras_version()
         self._same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
         # After an attach, a cell of the previous notebook may still be running.
         if running := {info.job for info in connection.workers if info.job}:
             self.job = Job(connection, running.pop(), range(connection.size))
+        else:
+            connection.ignore_events()
+        self._adopted = self.job
 
     def close(self) -> None:
+        job, self.job = self.job, None
+        if job and job.scribe:
+            if self.connection.record.ending():
+                job.done.wait(_LAST_EVENTS_SECONDS)  # Its thread writes down the loss.
+            if not job.done.is_set():
+                self._recording.leave(job.id, job.scribe)
         self.connection.close()
         self._turn.close()
 
@@ -75,10 +89,13 @@ class Runner:
         kind: type[JobRequest],
         ranks: Sequence[int],
         sizes: list[int] | None = None,
-        show: str | int = "merged",
+        cell: Cell | None = None,
         **fields: Any,
     ) -> Job:
-        """`sizes` are of the parts uploaded to rank 0 for all ranks, and `fields` of `kind`."""
+        """`sizes` are of the parts uploaded to rank 0 for all ranks, and `fields` of `kind`.
+
+        A job that is a `cell` goes into the journal.
+        """
         connection = self.connection
         paths = _import_path(connection.record.spec)
         request = kind(
@@ -90,7 +107,11 @@ class Runner:
             **fields,
         )
         with on_interrupt(None):
-            job = self.job = Job(connection, request.job, ranks, show)
+            scribe = None
+            if cell:
+                scribe = self._recording.begin(request.job, cell, ranks, request.notebook.folder)
+            show = cell.show if cell else "merged"
+            job = self.job = Job(connection, request.job, ranks, show, scribe)
             job.replies = connection.send(range(connection.size), request)
         return job
 
@@ -110,14 +131,22 @@ class Runner:
         """Shows the current job until it ends, and raises its first cause of failure."""
         job = self.job
         assert job
-        with on_interrupt(job.interrupt):
+        interrupts = InterruptRelay(job, self.connection.record.spec.keep)
+        with on_interrupt(interrupts.hear):
             self._time_limit.warn()
             while not job.done.wait(_REFRESH_SECONDS):
+                interrupts.check()
                 self._time_limit.warn()
                 view.refresh(job)
             self.job = None
             view.refresh(job, final=True)
+            if job.scribe:
+                complain_once(job.scribe)
+            elif job is self._adopted:
+                self._recording.await_recorder(job.id)
         error = diagnose(job, notebook_names)
+        if interrupts.is_holding and not error:  # The job was quicker, but Run All has to stop.
+            error = Interrupted("Stopped, after the workers had finished.")
         if failure := job.loss or error:
             self.connection.record.log.info("job %s ended in %s", job.id, type(failure).__name__)
         if job.unresponsive:

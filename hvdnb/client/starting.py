@@ -12,6 +12,7 @@ from hvdnb.agent.apptainer import borrows_environment, check_paths
 from hvdnb.client import file_sync, owner, registry
 from hvdnb.client.connection import Connection
 from hvdnb.client.interrupts import on_interrupt
+from hvdnb.client.recording.launching import starting_recorder
 from hvdnb.client.registry import Record
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
@@ -103,7 +104,8 @@ def launch(spec: ClusterSpec, view: TextView) -> Connection:
             record.save()
         record.log.info("started the coordinator of %s", name)
         owner.note_start(record, connected=False)
-        connection = connect(record, view, _START_SECONDS)
+        with starting_recorder(record, _START_SECONDS):
+            connection = connect(record, view, _START_SECONDS)
         owner.note_start(record, connected=True)
         return connection
     except BaseException as error:

@@ -1,6 +1,7 @@
 """A fit, evaluate, predict or loop as the notebook knows it, folded from the ranks' reports."""
 
 import math
+from collections.abc import Iterable
 from statistics import median
 
 from hvdnb.protocol.events import Progress
@@ -17,8 +18,8 @@ Point = tuple[float, float]
 class Curve:
     """Keeps its size bounded by averaging ever longer runs of points."""
 
-    def __init__(self) -> None:
-        self._points: list[Point] = []
+    def __init__(self, points: Iterable[Point] = ()) -> None:
+        self._points = list(points)
         self._run_length = 1
         self._run = (0.0, 0.0, 0)
 

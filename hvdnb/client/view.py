@@ -9,7 +9,7 @@ from hvdnb.client.job import Job
 from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import Entry
 from hvdnb.client.tasks import Task
-from hvdnb.config.values import format_duration, format_indices, name_ranks
+from hvdnb.config.values import format_duration, name_ranks
 from hvdnb.protocol.events import Progress
 
 _PROGRESS_SECONDS = 10.0
@@ -71,7 +71,7 @@ class TextView:
     def refresh(self, job: Job, final: bool = False) -> None:
         entries = job.take_output()
         unfinished = None if final else job.unfinished_line()
-        line = self._label(job, [unfinished[0]]) + unfinished[1] if unfinished else ""
+        line = unfinished.label(job.shown_ranks) + unfinished.text if unfinished else ""
         if self._unfinished and (entries or len(line) < len(self._unfinished)):
             sys.stdout.write("\r" + " " * len(self._unfinished) + "\r")
             self._unfinished = ""
@@ -108,12 +108,8 @@ class TextView:
             print(label + text)
 
     def _show_entry(self, job: Job, entry: Entry) -> None:
-        label = self._label(job, entry.ranks)
+        label = entry.label(job.shown_ranks)
         if entry.kind in ("stdout", "stderr"):
             getattr(sys, entry.kind).write(f"{label}{entry.text}\n")
         else:
             self.show_display(label, entry.kind, json.loads(entry.text))
-
-    @staticmethod
-    def _label(job: Job, ranks: list[int]) -> str:
-        return "" if len(ranks) == len(job.shown_ranks) else f"[{format_indices(ranks)}] "

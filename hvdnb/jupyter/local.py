@@ -26,7 +26,8 @@ def run_on_both_sides(cell: Cell, cluster: Cluster, shell: InteractiveShell) -> 
         error.add_note(f"This failed in the notebook (--local). On the workers, the cell {state}.")
         raise
     finally:
-        cell.deliver(pulled)
+        if not cell.background:
+            cell.deliver(pulled)
 
 
 def _compile(source: str, shell: InteractiveShell) -> CodeType:

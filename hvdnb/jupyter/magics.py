@@ -1,6 +1,7 @@
 """`%hvd` and `%%hvd`."""
 
 import argparse
+import sys
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -14,7 +15,8 @@ from hvdnb.client.view import TextView
 from hvdnb.config.arguments import HelpShown, split_line, start_options
 from hvdnb.config.values import count_of, parse_count
 from hvdnb.errors import ClusterError, UsageError, suggestion
-from hvdnb.jupyter import auto, completion, environment, hints, local, parsers
+from hvdnb.jupyter import auto, completion, environment, hints, history, kept, local, parsers
+from hvdnb.jupyter.late_outputs import LateOutputs
 from hvdnb.jupyter.parsers import pulled_names, variable_names
 from hvdnb.jupyter.scale import scale
 from hvdnb.placement.gpus import take_memory_as_needed
@@ -22,13 +24,23 @@ from hvdnb.serialization.variables import last_name
 from hvdnb.tools.doctor.command import run_doctor
 
 _current: Cluster | None = None
+# These do not look for the workers that the notebook had before its kernel was restarted.
+_WITHOUT_WORKERS = ("start", "attach", "list", "history", "show", "doctor")
 
 
 def current() -> Cluster:
     """The cluster that the magics use."""
     if _current is None:
-        raise ClusterError("No workers are running. Run `%hvd start -n 2` first.")
+        raise ClusterError(f"No workers are running. Run `%hvd start -n 2` first.{_kept_here()}")
     return _current
+
+
+def _kept_here() -> str:
+    """A line to add for a kernel without workers."""
+    if not (left := kept.of_this_folder()):
+        return ""
+    name = left[-1].name
+    return f"\n{name} was kept in this folder; `%hvd attach {name}` connects to it."
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
@@ -43,6 +55,10 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
 
 def is_running() -> bool:
     return _current is not None and _current.running
+
+
+def _last_cell() -> str:
+    return history.describe_last_cell(current().name, since=current()._record.started)
 
 
 def _worker_names(start: str) -> list[str]:
@@ -69,6 +85,8 @@ class HvdMagics(Magics):
             arguments = parsers.command_parser(command).parse(words)
         except HelpShown:
             return
+        if command not in _WITHOUT_WORKERS:
+            self._find_kept_workers()
         getattr(self, f"_{command}")(arguments)
 
     @cell_magic("hvd")  # type: ignore[arg-type]
@@ -77,14 +95,17 @@ class HvdMagics(Magics):
             arguments = parsers.CELL.parse(split_line(line))
         except HelpShown:
             return
+        self._find_kept_workers()
+        inputs, outputs = variable_names(arguments.input), pulled_names(arguments.output)
         if not arguments.scale:
-            current()
+            current()._collect_background()  # It may bind what -i names.
+        late = LateOutputs(self.shell.user_ns, outputs)
         cell = Cell(
             source,
             name=f"Cell In[{self.shell.displayhook.prompt_count}]",
-            inputs=self._values(variable_names(arguments.input)),
-            outputs=pulled_names(arguments.output),
-            deliver=self._bind,
+            inputs=self._values(inputs),
+            outputs=outputs,
+            deliver=late.bind if arguments.background else self._bind,
             ranks=arguments.ranks,
             show=arguments.show,
             background=arguments.background,
@@ -95,10 +116,20 @@ class HvdMagics(Magics):
             raise UsageError("--scale runs the cell several times, so it cannot take --local.")
         if arguments.scale:
             scale(cell, arguments.scale, (_current or Cluster())._spec, self._adopt)
-        elif arguments.local:
-            local.run_on_both_sides(cell, current(), self.shell)
-        else:
-            current()._run_cell(cell)
+            return
+        try:
+            if arguments.local:
+                local.run_on_both_sides(cell, current(), self.shell)
+            else:
+                current()._run_cell(cell)
+        finally:
+            late.remember()  # By now, --local has made its own assignments.
+
+    def _find_kept_workers(self) -> None:
+        if _current is None and hasattr(self.shell, "kernel") and (left := kept.of_this_notebook()):
+            self._switch_to(self._adopt(Cluster.attach(left[-1].name)))
+            found = f"hvdnb: attached to {current().name}, which this notebook had kept."
+            print(f"{found} {_last_cell()}".strip(), file=sys.stderr)
 
     def _bind(self, values: dict[str, Any]) -> None:
         self.shell.user_ns.update({last_name(name): value for name, value in values.items()})
@@ -114,13 +145,20 @@ class HvdMagics(Magics):
                 )
         return {name: namespace[name] for name in names}
 
-    def _adopt(self, cluster: Cluster) -> Cluster:
-        if hasattr(self.shell, "kernel"):
-            from hvdnb.jupyter.view import NotebookView
+    def _values_to_send(self, words: list[str]) -> dict[str, Any]:
+        names = variable_names(words)
+        current()._collect_background()  # It may bind one of them.
+        return self._values(names)
 
-            cluster._make_view = NotebookView
-        else:
-            cluster._make_view = TextView
+    def _view_class(self) -> type[TextView]:
+        if not hasattr(self.shell, "kernel"):
+            return TextView
+        from hvdnb.jupyter.view import NotebookView
+
+        return NotebookView
+
+    def _adopt(self, cluster: Cluster) -> Cluster:
+        cluster._make_view = self._view_class()
         cluster._notebook_names = self.shell.user_ns
         cluster._notebook_variables = environment.for_new_cluster()
         return cluster
@@ -147,18 +185,22 @@ class HvdMagics(Magics):
         if spec.dry_run:
             cluster.start()
             return
+        if not options:
+            self._find_kept_workers()
         if _current and _current.running and (_current._spec == spec or not options):
             print(_current.status())
             return
         # After a kernel restart, the same line finds the workers that it has kept.
-        for record in registry.running():
-            if spec.keep and spec.name and record.spec == spec:
-                self._attach(argparse.Namespace(name=spec.name))
-                return
+        if record := kept.started_by(spec):
+            self._attach(argparse.Namespace(name=record.name))
+            return
         replaces_namesake = _current and _current.running and _current.name == spec.name
         if not replaces_namesake or spec.keep:
             registry.check_name_is_free(spec.name)
         cluster._prepare(replaces_workers=bool(_current and _current.running))
+        if _current is None:
+            for record in kept.of_this_folder():
+                print(f"{record.name} keeps running; `hvdnb stop {record.name}` ends it.")
         self._switch_to(cluster)
         cluster._start()
         print(cluster.status())
@@ -170,17 +212,20 @@ class HvdMagics(Magics):
                 print(f"{_current.name} keeps running; `%hvd attach {_current.name}` goes back.")
                 _current.detach()
             self._switch_to(cluster)
-        print(current().status())
+        print(f"{current().status()}\n{_last_cell()}".strip())
 
     def _status(self, _: argparse.Namespace) -> None:
-        print((_current or Cluster()).status())
+        print(_current.status() if _current else Cluster().status() + _kept_here())
 
     def _stop(self, _: argparse.Namespace) -> None:
         self._auto(argparse.Namespace(state="off"))
         was_running = _current and _current.running
         if _current:
             _current.stop()
-        print("The workers are stopped." if was_running else "No workers are running.")
+        if was_running:
+            print("The workers are stopped.")
+        else:
+            print(f"No workers are running.{'' if _current else _kept_here()}")
 
     def _restart(self, _: argparse.Namespace) -> None:
         print(current().restart().status())
@@ -189,7 +234,7 @@ class HvdMagics(Magics):
         print(inspection.cluster_table())
 
     def _push(self, arguments: argparse.Namespace) -> None:
-        current().push(self._values(variable_names(arguments.names)))
+        current().push(self._values_to_send(arguments.names))
 
     def _pull(self, arguments: argparse.Namespace) -> None:
         names = pulled_names(arguments.names)
@@ -198,7 +243,7 @@ class HvdMagics(Magics):
         self._bind(lists if arguments.all else by_rank[0])
 
     def _scatter(self, arguments: argparse.Namespace) -> None:
-        current().scatter(self._values(variable_names(arguments.names)))
+        current().scatter(self._values_to_send(arguments.names))
 
     def _gather(self, arguments: argparse.Namespace) -> None:
         self._bind({name: current().gather(name) for name in pulled_names(arguments.names)})
@@ -221,7 +266,16 @@ class HvdMagics(Magics):
         )
 
     def _wait(self, _: argparse.Namespace) -> None:
-        current().wait()
+        if current()._has_job:
+            current().wait()
+        else:
+            print(f"{current().name} is running no cell of this notebook. {_last_cell()}".strip())
+
+    def _history(self, arguments: argparse.Namespace) -> None:
+        history.print_history(is_whole=arguments.all)
+
+    def _show(self, arguments: argparse.Namespace) -> None:
+        history.show(arguments.id, self._view_class()(), draws=hasattr(self.shell, "kernel"))
 
     def _interrupt(self, _: argparse.Namespace) -> None:
         current().interrupt()

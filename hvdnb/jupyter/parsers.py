@@ -10,6 +10,8 @@ from hvdnb.errors import UsageError
 from hvdnb.serialization.variables import last_name
 from hvdnb.tools.doctor.options import add_doctor_options
 
+HISTORY_ROWS = 20
+
 COMMANDS = {
     "start": "Start the workers, unless they run with these options.",
     "status": "Show each worker's host, cores, GPU and threads.",
@@ -25,6 +27,8 @@ COMMANDS = {
     "where": "Show every rank's Python stack, also while it is busy.",
     "wait": "Wait for the background cell, and show its output.",
     "interrupt": "Stop the background cell.",
+    "history": "List the cells that have run in this folder.",
+    "show": "Show a past cell's output, error and curves again.",
     "auto": "Send every cell to the workers, or stop doing so.",
     "pip": "Install packages, once for each environment of the workers.",
     "doctor": "Check the environment and the cluster, and name each remedy.",
@@ -76,6 +80,12 @@ def command_parser(command: str) -> Parser:
         add_start_options(parser)
     elif command == "attach":
         parser.add_argument("name", metavar="NAME")
+    elif command == "history":
+        parser.add_argument("--all", action="store_true", help=f"not only the last {HISTORY_ROWS}")
+    elif command == "show":
+        parser.add_argument(
+            "id", nargs="?", type=argument_type(_id), metavar="ID", help="by default the last"
+        )
     elif command == "auto":
         parser.add_argument("state", choices=["on", "off"])
     elif command == "doctor":
@@ -124,6 +134,12 @@ def _sizes(text: str) -> list[int]:
         if len(sizes := parse_indices(text)) > 1 and sizes[0] > 0:
             return list(sizes)
     raise UsageError("Give two or more numbers of workers, without spaces, like 1,2,4.")
+
+
+def _id(text: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise UsageError(f"{text!r} is not an id. Give a number from `%hvd history`.")
+    return int(text)
 
 
 def _show(value: str) -> str | int:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 # It holds the keys, and goes when the cluster ends.
 KEY_FOLDER = "ipython"
+# Of a kept cluster: the id and start time of its recorder process.
+RECORDER_FILE = "recorder.json"
 
 
 def profile_option(folder: Path) -> str:

@@ -1,0 +1,1 @@
+"""Writes cells to the journal: from their kernel, and on a kept cluster also after it has gone."""

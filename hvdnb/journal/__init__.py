@@ -1,0 +1,1 @@
+"""The past `%%hvd` cells of each working folder, on disk. Reading needs no kernel or cluster."""

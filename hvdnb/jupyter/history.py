@@ -1,0 +1,127 @@
+"""`%hvd history` and `%hvd show`"""
+
+import sys
+import time
+from itertools import groupby, islice
+
+from IPython.display import display
+
+from hvdnb.client.view import TextView
+from hvdnb.config.values import count_of, format_duration, format_table
+from hvdnb.errors import UsageError
+from hvdnb.journal.records import mention
+from hvdnb.journal.run import Line, Run
+from hvdnb.journal.store import Journal, Unreadable
+from hvdnb.jupyter import past_curves
+from hvdnb.jupyter.parsers import HISTORY_ROWS
+
+_NOTHING_YET = "No %%hvd cell has run in this folder yet."
+_MOST_METRICS = 2
+_SOURCE_WIDTH = 48
+_OUTCOMES = {
+    "running": "is still running",
+    "finished": "has finished",
+    "failed": "has failed",
+    "stopped": "was stopped",
+    "lost": "has lost its workers",
+    "unknown": "has no known end, since its kernel ended or detached first",
+}
+
+
+def print_history(is_whole: bool) -> None:
+    skipped: list[Unreadable] = []
+    latest = Journal.here().latest_first(skipped)
+    rows = [_row(run) for run in islice(latest, None if is_whole else HISTORY_ROWS)]
+    has_more = next(latest, None) is not None
+    mention(skipped)
+    if not rows:
+        print("No other cell is in this folder's journal." if skipped else _NOTHING_YET)
+        return
+    header = ("id", "started", "took", "workers", "status", "metrics", "cell")
+    print(format_table([header, *reversed(rows)]))
+    if has_more:
+        print("`%hvd history --all` lists the earlier ones too.")
+
+
+def show(id: int | None, view: TextView, draws: bool) -> None:
+    """A past error is printed and not raised, so that Run All goes on."""
+    run = _find(id)
+    print(
+        f"Cell {run.id} {_OUTCOMES[run.status]} ({_when(run)}, {format_duration(run.seconds)} on "
+        f"{count_of(len(run.ranks), 'worker')}): {_gist(run.source)}",
+        flush=True,
+    )
+    _show_output(run, view)
+    text = "\n".join(task.summary for task in run.tasks)
+    if text and draws:
+        display({"text/html": past_curves.as_html(run.tasks), "text/plain": text}, raw=True)
+    elif text:
+        print(text, flush=True)
+    if run.error:
+        print(run.error, file=sys.stderr, flush=True)
+
+
+def describe_last_cell(cluster: str, since: float) -> str:
+    """Of a cluster that was started at that time. Empty if this folder's journal has none."""
+    for run in Journal.here().latest_first([]):
+        if run.started < since:
+            break
+        if run.cluster == cluster:
+            return f"Its last cell {_OUTCOMES[run.status]}; `%hvd show {run.id}` has the output."
+    return ""
+
+
+def _show_output(run: Run, view: TextView) -> None:
+    for stream, items in groupby(run.output, lambda item: getattr(item, "stream", "stdout")):
+        for item in items:
+            if isinstance(item, Line):
+                getattr(sys, stream).write(f"{item.label}{item.text}\n")
+            else:
+                content = {"data": item.data, "metadata": item.metadata, "transient": None}
+                view.show_display(item.label, "display", content)
+        getattr(sys, stream).flush()  # Each stream has its own buffer, which would mix the order.
+
+
+def _find(id: int | None) -> Run:
+    journal = Journal.here()
+    if id is None:
+        skipped: list[Unreadable] = []
+        run = next(journal.latest_first(skipped), None)
+        if not run:
+            raise skipped[0] if skipped else UsageError(f"{_NOTHING_YET} Run one first.")
+        mention(skipped)
+        return run
+    if id in journal.ids() and (run := journal.read(id)):
+        return run
+    raise UsageError(f"This folder's journal has no cell {id}. `%hvd history` lists the ids.")
+
+
+def _row(run: Run) -> tuple[object, ...]:
+    # Validation says more than training, and the loss is the one that every fit has.
+    names = sorted(run.metrics, key=lambda name: (not name.startswith("val_"), "loss" not in name))
+    metrics = [
+        f"{name} {'nan' if (value := run.metrics[name]) is None else format(value, '.4g')}"
+        for name in names[:_MOST_METRICS]
+    ]
+    took = format_duration(run.seconds)
+    return (
+        run.id,
+        _when(run),
+        took,
+        len(run.ranks),
+        run.status,
+        ", ".join(metrics),
+        _gist(run.source),
+    )
+
+
+def _when(run: Run) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
+
+
+def _gist(source: str) -> str:
+    """The first line that is more than an import."""
+    lines = [" ".join(line.split()) for line in source.splitlines() if line.strip()]
+    telling = [line for line in lines if not line.startswith(("import ", "from "))]
+    line = next(iter(telling or lines), "")
+    return line if len(line) <= _SOURCE_WIDTH else f"{line[: _SOURCE_WIDTH - 1]}…"
