@@ -143,4 +143,4 @@ def summary(job: Job, usage: Mapping[int, Usage]) -> str:
         ]
         if others := sorted(rank for _, ranks in printed[_MOST_SAVED_OUTPUTS:] for rank in ranks):
             parts.append(f"<div>%hvd logs has the output of {name_ranks(others)}.</div>")
-    return "".join(parts)
+    return f"<div>{''.join(parts)}</div>"
