@@ -345,8 +345,8 @@ class Cluster:
             name = self.name
             self.detach()
             raise Interrupted(
-                f"The kernel is ending, and the cell goes on, on {name}. `%hvd attach {name}` "
-                "finds it again, and `%hvd show` has its output."
+                "The kernel is ending, but the cell goes on, since its workers are kept. "
+                f"`%hvd attach {name}` finds it again."
             ) from None
         except Unresponsive as stuck:
             message = (

@@ -16,10 +16,11 @@ _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS
 
 # "lost" means that the workers ended, and "unknown" that nobody saw the cell's end.
 Status = Literal["running", "finished", "failed", "stopped", "lost", "unknown"]
+LARGEST_VALUE = 1e300
 # The bounds keep a damaged number from reaching a calendar or a chart.
 _Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 _Position = Annotated[float, Meta(ge=0, le=1e18)]
-_Value = Annotated[float, Meta(ge=-1e300, le=1e300)]
+_Value = Annotated[float, Meta(ge=-LARGEST_VALUE, le=LARGEST_VALUE)]
 _Points = Annotated[list[tuple[_Position, _Value]], Meta(min_length=1)]
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from itertools import groupby, islice
 
 from IPython.display import display
@@ -63,11 +64,13 @@ def show(id: int | None, view: TextView, draws: bool) -> None:
 
 def describe_last_cell(cluster: str, since: float) -> str:
     """Of a cluster that was started at that time. Empty if this folder's journal has none."""
-    for run in Journal.here().latest_first([]):
-        if run.started < since:
-            break
-        if run.cluster == cluster:
-            return f"Its last cell {_OUTCOMES[run.status]}; `%hvd show {run.id}` has the output."
+    with suppress(UsageError):  # The workers can be used without a working folder.
+        for run in Journal.here().latest_first([]):
+            if run.started < since:
+                break
+            if run.cluster == cluster:
+                outcome = _OUTCOMES[run.status]
+                return f"Its last cell {outcome}; `%hvd show {run.id}` has the output."
     return ""
 
 

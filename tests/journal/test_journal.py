@@ -207,12 +207,12 @@ def test_cleared_and_updated_output_is_kept_as_it_was_last_seen(journal):
 
 def test_evaluations_do_not_push_out_a_fits_curves(journal):
     scribe = new_scribe(journal)
-    scribe.add_progress(0, report(1, "fit", **{"<b>loss": "2", "odd": "nan"}))
+    scribe.add_progress(0, report(1, "fit", **{"<b>loss": "2", "odd": "nan", "huge": "1e308"}))
     for number in range(2, MOST_TASKS + 4):
         scribe.add_progress(0, report(number, "evaluate", loss="3"))
     run = ended(scribe)
     assert len(run.tasks) == MOST_TASKS and "leaves out 3" in run.output[-1].text
-    assert run.metrics == {"<b>loss": 2, "odd": None}
+    assert run.metrics == {"<b>loss": 2, "odd": None, "huge": 1e308}
     html = past_curves.as_html(run.tasks)
     assert html.count("<img") == 1 and "<b>" not in html
 

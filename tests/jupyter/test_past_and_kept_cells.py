@@ -169,6 +169,16 @@ def test_an_interrupt_still_stops_a_cell_on_kept_workers(kernel, folder):
     assert (last_run(folder).status, last_run(folder).output[0].text) == ("stopped", "go")
 
 
+def test_an_interrupt_is_not_lost_on_a_cell_that_ends_first(kernel, tmp_path):
+    def interrupt(message):
+        if message["msg_type"] == "stream":
+            kernel.manager.interrupt_kernel()
+            (tmp_path / "gate").touch()
+
+    outcome = kernel.run(gated(tmp_path / "gate", "print('go')"), on_message=interrupt)
+    assert "Interrupted: Stopped" in outcome.error
+
+
 def test_a_cell_outlives_a_kernel_restart_and_its_notebook_finds_it(kernel, folder, tmp_path):
     gate, (record,) = tmp_path / "gate", kept_clusters()
     kernel.client.execute(gated(gate, "print('before')", f"{LOOP}\nprint(os.environ['GIVEN'])"))

@@ -18,7 +18,7 @@ from hvdnb.client.tasks import Task
 from hvdnb.client.view import describe_task
 from hvdnb.errors import HvdnbError
 from hvdnb.journal.pruning import prune_if_due
-from hvdnb.journal.run import HEARTBEAT_SECONDS, Line, Run, Status, TaskResult
+from hvdnb.journal.run import HEARTBEAT_SECONDS, LARGEST_VALUE, Line, Run, Status, TaskResult
 from hvdnb.journal.store import Journal
 from hvdnb.protocol.events import Progress
 
@@ -125,12 +125,18 @@ class Scribe:
 
     def _result(self, task: Task) -> TaskResult:
         values = {self._hide(name): float(text) for name, text in task.lead.metrics.items()}
+        curves = {
+            self._hide(name): [
+                (x, y) for x, y in curve.points if x >= 0 and abs(y) <= LARGEST_VALUE
+            ]
+            for name, curve in task.curves.items()
+        }
         return TaskResult(
             title=self._hide(task.lead.title),
             summary=self._hide(describe_task(task)),
             metrics={name: v if math.isfinite(v) else None for name, v in values.items()},
             axis="epoch" if task.counts_epochs else "step",
-            curves={self._hide(name): curve.points for name, curve in task.curves.items()},
+            curves={name: points for name, points in curves.items() if points},
         )
 
     def _hide(self, value: Any) -> Any:
