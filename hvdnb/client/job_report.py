@@ -6,7 +6,7 @@ from hvdnb.client.tasks import Task
 from hvdnb.errors import ClusterError
 from hvdnb.protocol.events import Event, Failed, Finished, Progress, Stalled, WaitingFor
 
-_TASKS_KEPT = 6
+_TASKS_KEPT = 12
 
 
 class JobReport:
@@ -16,6 +16,7 @@ class JobReport:
         self.ranks = list(ranks)
         # The latest few, by number. Replaced, never changed, so views need no lock.
         self.tasks: dict[int, Task] = {}
+        self._task_numbers: set[int] = set()
         self.waited_for: list[int] = []
         self.failures: dict[int, Failed] = {}
         self.stalls: dict[int, str | None] = {}
@@ -29,6 +30,10 @@ class JobReport:
     def was_interrupted(self) -> bool:
         """Also by someone else, such as the sidebar."""
         return bool(self.interrupts or any(end.interrupted for end in self.finished.values()))
+
+    @property
+    def tasks_left_out(self) -> int:
+        return max(0, len(self._task_numbers) - len(self.tasks))
 
     def add(self, rank: int, event: Event) -> None:
         match event:
@@ -48,6 +53,9 @@ class JobReport:
         task.add(rank, report)
         if report.task not in self.tasks:
             tasks = dict(sorted((self.tasks | {report.task: task}).items()))
-            if len(tasks) > _TASKS_KEPT:  # An outer loop is older than the tasks inside it.
-                del tasks[min(tasks, key=lambda number: not tasks[number].is_done)]
+            if len(tasks) > _TASKS_KEPT:
+                # An outer loop is older than the tasks inside it, and curves say most.
+                earlier = list(tasks)[:-1]
+                del tasks[min(earlier, key=lambda n: (not tasks[n].is_done, bool(tasks[n].curves)))]
             self.tasks = tasks
+            self._task_numbers.add(report.task)

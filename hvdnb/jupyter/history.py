@@ -56,6 +56,8 @@ def show(id: int | None, view: TextView, draws: bool) -> None:
     text = "\n".join(task.summary for task in run.tasks)
     if text and draws:
         display({"text/html": past_curves.as_html(run.tasks), "text/plain": text}, raw=True)
+        if picture := past_curves.as_picture(run.tasks):
+            display(picture)
     elif text:
         print(text, flush=True)
     if run.error:

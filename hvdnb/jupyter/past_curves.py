@@ -5,7 +5,8 @@ from html import escape
 
 from hvdnb.client.tasks import Curve, Task
 from hvdnb.journal.run import TaskResult
-from hvdnb.jupyter.dashboard.charts import charts
+from hvdnb.jupyter.dashboard.charts import training_picture
+from hvdnb.jupyter.dashboard.picture import Picture
 from hvdnb.protocol.events import Progress
 
 # The charts ask a task's last report only whether their axes will still grow.
@@ -30,11 +31,14 @@ _OVER = Progress(
 def as_html(results: Sequence[TaskResult]) -> str:
     parts = "".join(
         f'<div style="line-height:22px;white-space:pre-wrap">{escape(result.summary)}</div>'
-        + (f"<div>{charts(_as_task(result), as_images=True)}</div>" if result.curves else "")
         for result in results
     )
     # Without these classes MathJax would typeset a name that has dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="font-size:13px">{parts}</div>'
+
+
+def as_picture(results: Sequence[TaskResult]) -> Picture | None:
+    return training_picture([(result.title, _as_task(result)) for result in results])
 
 
 def _as_task(result: TaskResult) -> Task:

@@ -11,7 +11,7 @@ from hvdnb.client.job import Job
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import count_of
 from hvdnb.errors import CellError, UsageError
-from hvdnb.jupyter.dashboard.charts import scaling_charts
+from hvdnb.jupyter.dashboard.charts import scaling_picture
 
 
 def scale(
@@ -41,4 +41,4 @@ def scale(
 
     study = scaling.study(spec, sizes, run_cell)
     print(study.as_text(), flush=True)
-    display({"text/html": scaling_charts(study), "text/plain": ""}, raw=True)
+    display(scaling_picture(study))

@@ -10,6 +10,8 @@ from hvdnb.client.job import Job
 from hvdnb.client.view import TextView, describe_task
 from hvdnb.jupyter.busy_kernel import answer_browser
 from hvdnb.jupyter.dashboard import markup
+from hvdnb.jupyter.dashboard.charts import training_picture
+from hvdnb.jupyter.dashboard.picture import Picture
 from hvdnb.jupyter.dashboard.widget import Dashboard
 
 _BACKGROUND_SECONDS = 0.25
@@ -43,6 +45,8 @@ class NotebookView(TextView):
     def show_progress(self, job: Job, final: bool) -> None:
         if final:
             self._leave_summary(job)
+            if picture := _picture(job):
+                display(picture)
             return
         answer_browser(self._dashboard.model_id if self._dashboard else None)
         if self._dashboard or job.tasks or job.waited_for:
@@ -52,11 +56,15 @@ class NotebookView(TextView):
         def follow() -> None:
             while not job.done.wait(_BACKGROUND_SECONDS):
                 dashboard.update()
+            if picture := _picture(job):
+                curves_place.update(picture)
             self._leave_summary(
                 job, "The cell has ended; %hvd wait shows its output and any error."
             )
 
         dashboard = self._show_dashboard(job, is_background=True)
+        # A new output would go to whichever cell runs by then.
+        curves_place: Any = display({"text/plain": ""}, raw=True, display_id=True)
         threading.Thread(target=follow, name="hvdnb-background", daemon=True).start()
 
     def show_display(self, label: str, kind: str, content: dict[str, Any]) -> None:
@@ -93,3 +101,7 @@ class NotebookView(TextView):
             place.update(bundle, raw=True)
         elif html:
             display(bundle, raw=True)
+
+
+def _picture(job: Job) -> Picture | None:
+    return training_picture([(task.lead.title, task) for task in job.tasks.values()])

@@ -40,6 +40,10 @@ class Output(Event):
     unfinished: str = ""
 
 
+# In one `Progress`. Any more are left out.
+MOST_METRICS = 24
+
+
 @dataclass(frozen=True)
 class Progress(Event):
     """Where a rank stands in its `task`-th fit, evaluate, predict or loop of the job."""

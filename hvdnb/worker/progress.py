@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hvdnb.config.values import count_of
-from hvdnb.protocol.events import Progress
+from hvdnb.protocol.events import MOST_METRICS, Progress
 from hvdnb.worker.context import worker
 
 _REPORT_SECONDS = 0.25
@@ -15,7 +15,6 @@ _REPORT_SECONDS = 0.25
 _REPORTS_A_SECOND = 200
 # Speeds are those of the last few seconds.
 _WINDOW_SECONDS = 4.0
-_MOST_METRICS = 24
 
 
 class _Mark(NamedTuple):
@@ -81,7 +80,7 @@ class Reporter:
         if not self._shown:
             return
         for name, value in (logs or {}).items():
-            if len(self._metrics) < _MOST_METRICS or name in self._metrics:
+            if len(self._metrics) < MOST_METRICS or name in self._metrics:
                 with suppress(TypeError, ValueError):  # Only numbers are shown.
                     self._metrics[str(name)] = f"{float(value):.4g}"
         waited = self._worker.supervisor.waited_seconds()

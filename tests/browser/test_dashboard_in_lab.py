@@ -4,6 +4,7 @@ import re
 
 import nbformat
 import pytest
+from bs4 import BeautifulSoup
 from lab import SLOW_MS
 from playwright.sync_api import expect
 
@@ -27,6 +28,14 @@ print(f"<b>I am {hvd.rank()}</b>")
 for step in (loop := hvdnb.progress(range(10**5))):
     time.sleep(0.01 + 0.04 * hvd.rank())
     loop.log({"<img src=x> $a$": hvd.allreduce(1 / (step + 1))})"""
+
+BACKGROUND = """%%hvd --background
+print("I am", hvd.rank())
+for title, names in {"first": "abcde", "second": "f"}.items():
+    for step in (loop := hvdnb.progress(range(3), title)):
+        loop.log(dict.fromkeys(names, step))
+for number in range(6):
+    for step in hvdnb.progress(range(1), f"evaluate {number}"): pass"""
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +64,7 @@ def test_train_watch_stop_and_go_on(notebook):
     lab.screenshot("dashboard-light", lab.cell(1))
     output.get_by_role("button", name="Stop").press("Enter")
     expect(lab.await_cell(1)).to_contain_text("the workers keep their variables")
-    expect(output.get_by_alt_text("loss curve")).to_be_visible()
+    expect(output.locator(".jp-RenderedImage img")).to_be_visible()
     lab.screenshot("summary-light", lab.cell(1))
     # One line without a rank's label: both have taken the same number of steps.
     expect(lab.run(CHECK)).to_have_text(re.compile(r"^steps: \d+\s*$"))
@@ -93,6 +102,28 @@ def test_a_straggler_and_each_ranks_output_as_text(notebook):
     lab.set_theme("Light")
 
 
+def test_an_export_with_the_dialogs_defaults_is_readable_and_has_the_curves(notebook):
+    lab = notebook
+    output = lab.run(BACKGROUND)
+    lab.run("%hvd wait")
+    expect(output.locator("img")).to_be_visible()
+    expect(output).to_contain_text("The cell has ended")
+    lab.screenshot("summary-of-several", output)
+    lab.command("notebook:export-to-format", format="html")
+    expect(lab.page.get_by_label("Sanitize HTML output")).to_be_checked()
+    # The page would open the address in a new window, to download it.
+    lab.page.evaluate("() => { window.open = address => { window.exported = address; }; }")
+    lab.page.locator(".jp-Dialog .jp-mod-accept").click()
+    address = lab.page.wait_for_function("window.exported").json_value()
+    html = lab.server.request("GET", address.removeprefix(lab.server.url)).text
+    page = BeautifulSoup(html, "html.parser")
+    summaries = [part.get_text() for part in page.select(".jp-OutputArea .jp-RenderedHTML")]
+    assert summaries and all("step " in text and "<" not in text for text in summaries)
+    assert summaries[-1].count("evaluate") == 6 and "Output of rank 1" in summaries[-1]
+    pictures = [image["width"] for image in page.select(".jp-RenderedImage img")]
+    assert pictures[-1] == "1020" and len(pictures) == len(summaries)
+
+
 def test_an_untrusted_copy_shows_the_curves_without_widget_state(notebook):
     lab = notebook
     lab.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
@@ -102,7 +133,6 @@ def test_an_untrusted_copy_shows_the_curves_without_widget_state(notebook):
     nbformat.write(saved, lab.server.root / "copy.ipynb")
     lab.command("docmanager:open", path="copy.ipynb", kernelPreference={"shouldStart": False})
     output = lab.page.get_by_role("tabpanel", name="copy.ipynb").locator(".jp-Cell-outputArea")
-    curve = output.get_by_alt_text("accuracy curve")
-    expect(curve).to_have_js_property("naturalWidth", 340)
+    expect(output.locator("img")).to_have_js_property("naturalWidth", 1360)
     expect(output).to_contain_text("samples/s")
     lab.screenshot("summary-untrusted", output)

@@ -214,7 +214,7 @@ def test_evaluations_do_not_push_out_a_fits_curves(journal):
     assert len(run.tasks) == MOST_TASKS and "leaves out 3" in run.output[-1].text
     assert run.metrics == {"<b>loss": 2, "odd": None, "huge": 1e308}
     html = past_curves.as_html(run.tasks)
-    assert html.count("<img") == 1 and "<b>" not in html
+    assert "<b>" not in html and repr(past_curves.as_picture(run.tasks)) == "Curves of <b>loss"
 
 
 def test_a_secret_is_hidden_wherever_it_shows_and_spoils_no_field(journal):

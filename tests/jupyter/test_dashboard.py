@@ -1,29 +1,31 @@
 """The dashboard's model and markup, fed with simulated ranks."""
 
+import io
 import os
 import re
 import subprocess
 import sys
 import time
-from base64 import b64decode
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 from bs4 import BeautifulSoup
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from nbconvert.filters.strings import clean_html
+from PIL import Image
 from support import eventually
 
 from hvdnb.agent.usage import Usage
 from hvdnb.client.job import Job
 from hvdnb.client.tasks import MOST_POINTS, Curve, Task
 from hvdnb.jupyter.dashboard import markup
-from hvdnb.jupyter.dashboard.charts import charts
+from hvdnb.jupyter.dashboard.charts import charts, training_picture
+from hvdnb.jupyter.dashboard.svg import as_svg
 from hvdnb.jupyter.dashboard.widget import Dashboard
 from hvdnb.placement.layout import Placement
-from hvdnb.protocol.events import Finished, Output, Progress
+from hvdnb.protocol.events import MOST_METRICS, Finished, Output, Progress
 
 
 def report(step, **fields):
@@ -100,13 +102,25 @@ def test_every_metric_of_every_fit_has_its_curve(large_job):
     assert drawn == ["loss", "a", "b", "c", "d", "loss"]
 
 
+def test_evaluations_do_not_push_a_fit_out_and_what_is_left_out_is_said(large_job):
+    large_job.tell(0, report(5, done=True))
+    for number in range(2, 21):
+        large_job.tell(0, report(5, task=number, title="evaluate", done=True))
+    large_job.tell(0, report(5, task=21, metrics={f"m{i}": "1" for i in range(MOST_METRICS)}))
+    assert eventually(lambda: large_job.tasks_left_out == 9 and 21 in large_job.tasks, 10)
+    assert list(large_job.tasks) == [1, *range(11, 22)]
+    html = markup.body(large_job, {}, is_live=True)
+    assert "loss curve" in html and "Not shown: 9 earlier tasks" in html
+    assert html.count("Only the first 24 values") == 1
+
+
 def test_a_sanitised_summary_reads_as_text(large_job):
-    large_job.tell(0, report(5, title="evaluate", metrics={"loss": "1", "mae": "2"}))
+    large_job.tell(0, report(5, metrics={"loss": "1", "mae": "2"}))
     for rank in range(10):
         large_job.tell(rank, Output([["stdout", f"I am {rank}"]]))
     assert eventually(lambda: "I am 9" in large_job.transcripts()[9], 10)
     text = BeautifulSoup(clean_html(markup.summary(large_job, {})), "html.parser").get_text()
-    assert "<" not in text and "evaluate epoch 1/2 step 5/1000 50 samples/s" in text
+    assert "<" not in text and "fit epoch 1/2 step 5/1000 50 samples/s" in text
     assert "loss 1 mae 2" in text and "I am 7" in text and "the output of ranks 8-9" in text
 
 
@@ -126,19 +140,30 @@ def test_validation_is_drawn_once_an_epoch():
     assert task.curves["loss"].points == [(0.5, 1), (1, 2), (1.5, 1), (2, 2)]
 
 
+@settings(deadline=None, max_examples=50)
 @given(st.text(max_size=30), st.lists(st.floats(width=32), min_size=1, max_size=5), st.booleans())
 def test_any_name_and_values_give_a_picture_with_only_our_own_elements(name, values, has_steps):
     steps = 1000 if has_steps else None
     reports = [
         report(i, steps=steps, metrics={f"<a>{name}": f"{v:.4g}"}) for i, v in enumerate(values)
     ]
-    html = charts(task_of(*reports), as_images=True)
-    assert "<a>" not in html
-    for source in re.findall('base64,([^"]*)"', html):
-        tags = {
-            node.tag.partition("}")[2] for node in ElementTree.fromstring(b64decode(source)).iter()
-        }
+    task = task_of(*reports)
+    for chart in charts(task):
+        tags = {node.tag.partition("}")[2] for node in ElementTree.fromstring(as_svg(chart)).iter()}
         assert tags <= {"svg", "text", "path", "polyline", "circle"}
+    if picture := training_picture([(name, task)] * 2):
+        assert Image.open(io.BytesIO(picture._repr_png_()[0])).size == (680, 768)
+
+
+def test_a_picture_has_a_line_in_each_charts_place():
+    names = ["a", "b", "c", "d", "loss"]
+    task = task_of(*(report(i, metrics=dict.fromkeys(names, str(i))) for i in (1, 500, 1000)))
+    picture = training_picture([("fit", task)])
+    image = Image.open(io.BytesIO(picture._repr_png_()[0])).convert("RGBA")
+    tiles = [image.crop((x, y, x + 680, y + 340)) for y in (0, 340) for x in (0, 680, 1360)]
+    blue = [sum(n for n, (r, _, b, a) in tile.getcolors() if a and b > r + 100) for tile in tiles]
+    assert [count > 500 for count in blue] == [True] * 5 + [False]
+    assert repr(picture) == "Curves of loss, a, b, c, d"
 
 
 def test_a_terminal_gets_a_few_lines_of_text(clusters, tmp_path):

@@ -121,7 +121,7 @@ def test_a_scaling_study_leaves_the_running_workers_alone(kernel):
     assert float(table[1][3]) == pytest.approx(
         int(table[1][2].replace(",", "")) / int(table[0][2]), 0.02
     )
-    assert outcome.displays[-1]["text/html"].count("<img") == 2
+    assert outcome.displays[-1]["text/plain"] == "Curves of samples/s, efficiency, %"
     assert kernel.ok("%%hvd\nprint(kept)").text == "kept\n"
     assert len(kernel.ok("%hvd list").text.splitlines()) == len(listed.splitlines())
 
@@ -283,7 +283,8 @@ x = np.ones((4000, 2))
 history = hvdnb.fit(model, x, x[:, :1], epochs=2, batch_size=4)
 """)
     assert outcome.text == ""
-    live, final = outcome.displays
+    live, final, curves = outcome.displays
+    assert curves["image/png"].startswith("iVBOR")
     assert "application/vnd.jupyter.widget-view+json" in live and outcome.contents("comm_msg")
     assert all(word in final["text/html"] for word in ("epoch 2/2", "500/500", "loss", "samples/s"))
     kernel.ok("""
@@ -318,16 +319,17 @@ for epoch in range(2):
     ]
     assert "the others wait for rank 1" in str(updates)
     assert len(updates) <= 10 * (updates[-1][0] - updates[0][0])
-    final = outcome.displays[-1]
+    *_, final, curves = outcome.displays
+    assert curves["text/plain"] == "Curves of <b>loss</b>, score"
     assert final["text/plain"].startswith("loop  epoch 2/2  step 30/30  <b>loss</b> 1  val_score 1")
     html = final["text/html"]
-    assert html.count("<img") == 2 and html.count(">straggler<") == 1 and "MiB" in html
+    assert html.count(">straggler<") == 1 and "MiB" in html
     assert "&lt;i&gt;rank 1" in html and "<i>" not in html and "<b>loss" not in html
 
 
 def test_a_loop_that_is_left_early_counts_its_last_step_and_logs_on(kernel):
     cell = "%%hvd\nfor i in (loop := hvdnb.progress(range(9))):\n  if i == 3: break\nloop.log(val_loss=7)"
-    assert "step 4/4  val_loss 7" in kernel.ok(cell).displays[-1]["text/plain"]
+    assert "step 4/4  val_loss 7" in kernel.ok(cell).displays[-2]["text/plain"]
 
 
 STEPS = {
@@ -350,7 +352,7 @@ def test_the_stop_button_is_heard_while_the_cell_runs(kernel, kind):
     source = f"%%hvd -o model\n{model}\nhvd.broadcast_variables(model.weights, 0)\n{STEPS[kind]}"
     outcome = kernel.run(source, on_message=press)
     assert "keep their variables" in outcome.error and "Nothing was pulled" in outcome.error
-    assert "Stopped" in outcome.displays[-1]["text/html"]
+    assert any("Stopped" in shown.get("text/html", "") for shown in outcome.displays)
     shown = kernel.ok("%%hvd\nhvdnb.check_sync(model); print(int(model.optimizer.iterations))")
     assert int(shown.text) > 0  # Merged, so the same on both ranks.
 

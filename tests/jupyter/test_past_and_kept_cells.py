@@ -89,7 +89,7 @@ def test_show_repeats_output_figures_curves_and_the_error(kernel):
     assert sorted(again.text.splitlines()[1:4]) == ["[0] 0", "[1] 1", "all"]
     assert again.text.endswith(live.error.removeprefix("CellError: ") + "\n")
     assert again.displays[0] == {"text/html": "<b>x</b>"}
-    assert "<img" in again.displays[-1]["text/html"]
+    assert "image/png" in again.displays[-1]
     id = again.text.split()[1]
     kernel.ok("%%hvd -r 1\nprint('later')")
     assert kernel.ok(f"%hvd show {id}").text == again.text
@@ -189,7 +189,7 @@ def test_a_cell_outlives_a_kernel_restart_and_its_notebook_finds_it(kernel, fold
     assert eventually(lambda: last_run(folder).status != "running", 60)
     shown = kernel.ok("%hvd show")
     assert " has finished (" in shown.text and shown.text.endswith("\nbefore\n[hidden]\n")
-    assert "<img" in shown.displays[-1]["text/html"]
+    assert "image/png" in shown.displays[-1]
     assert kernel.value("__import__('hvdnb').runs()[-1]['metrics']") == "{'loss': 1.0}"
 
     pointer = f"Its last cell has finished; `%hvd show {last_run(folder).id}`"

@@ -1,11 +1,14 @@
 """The charts of a training run and of a scaling study."""
 
+from collections.abc import Sequence
+
 from hvdnb.client.scaling import Study
 from hvdnb.client.tasks import Task
-from hvdnb.jupyter.dashboard.plot import BLUE, GREY, ORANGE, Series, plot, ticks
+from hvdnb.jupyter.dashboard.picture import Picture, Section
+from hvdnb.jupyter.dashboard.plot import BLUE, GREY, ORANGE, Chart, Series, plot, ticks
 
 
-def charts(task: Task, as_images: bool) -> str:
+def charts(task: Task) -> list[Chart]:
     curves = task.curves
     names = sorted(dict.fromkeys(n.removeprefix("val_") for n in curves), key=lambda n: n != "loss")
     drawn = []
@@ -15,8 +18,18 @@ def charts(task: Task, as_images: bool) -> str:
         )
         series = Series("training", training, BLUE), Series("validation", validation, ORANGE, True)
         end = _axis_end(task, max(x for x, _ in (*training, *validation)))
-        drawn.append(plot(name, series, "epoch" if task.counts_epochs else "step", end, as_images))
-    return " ".join(drawn)
+        drawn.append(plot(name, series, "epoch" if task.counts_epochs else "step", end))
+    return drawn
+
+
+def training_picture(tasks: Sequence[tuple[str, Task]]) -> Picture | None:
+    """Takes the tasks with their titles. If several have curves, they are numbered in order."""
+    curved = [(title, task) for title, task in tasks if task.curves]
+    sections = []
+    for number, (title, task) in enumerate(curved, start=1):
+        heading = " ".join(f"{number}. {title}".split()) if len(curved) > 1 else ""
+        sections.append(Section(heading, charts(task)))
+    return Picture(sections) if sections else None
 
 
 def _axis_end(task: Task, reached: float) -> float:
@@ -27,7 +40,7 @@ def _axis_end(task: Task, reached: float) -> float:
     return task.lead.epochs if task.counts_epochs and task.lead.epochs <= max(end, 20) else end
 
 
-def scaling_charts(study: Study) -> str:
+def scaling_picture(study: Study) -> Picture:
     measures = {
         "samples/s" if study.counts_samples else "speed-up": (
             study.speed if study.counts_samples else study.speedup
@@ -40,5 +53,5 @@ def scaling_charts(study: Study) -> str:
         ideal = [(run.workers, measure(run) / study.efficiency(run)) for run in study.runs]
         series = Series("ideal", ideal, GREY), Series("measured", measured, BLUE, True)
         end = study.runs[-1].workers
-        drawn.append(plot(title, series, "workers", end, as_image=True, from_zero=True))
-    return " ".join(drawn)
+        drawn.append(plot(title, series, "workers", end, from_zero=True))
+    return Picture([Section("", drawn)])

@@ -15,6 +15,8 @@ from hvdnb.client.view import describe_position, describe_speed
 from hvdnb.config.values import count_of, name_ranks
 from hvdnb.jupyter.dashboard.charts import charts
 from hvdnb.jupyter.dashboard.rows import worker_rows
+from hvdnb.jupyter.dashboard.svg import as_svg
+from hvdnb.protocol.events import MOST_METRICS
 
 _BOX = "display:inline-block;vertical-align:middle;max-width:100%"
 _ONE_LINE = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis"
@@ -99,11 +101,15 @@ def body(job: Job, usage: Mapping[int, Usage], is_live: bool) -> str:
         return ""
     # Once it is over, the longest task says most about the workers.
     timed = tasks[-1] if is_live else max(tasks, key=lambda task: task.lead.seconds)
-    lines = "".join(
-        _task(task, not job.done.is_set())
-        + (f"<div>{charts(task, as_images=not is_live)}</div>" if task.curves else "")
-        for task in tasks
-    )
+    lines = ""
+    if left_out := job.tasks_left_out:
+        lines += f"<div>Not shown: {count_of(left_out, 'earlier task')} of this cell.</div>"
+    for task in tasks:
+        lines += _task(task, not job.done.is_set())
+        if len(task.lead.metrics) == MOST_METRICS:
+            lines += f"<div>Only the first {MOST_METRICS} values are shown.</div>"
+        if is_live and task.curves:  # Afterwards they are an output of their own.
+            lines += f"<div>{' '.join(map(as_svg, charts(task)))}</div>"
     return (
         # Without these classes MathJax would typeset a name that has dollar signs.
         '<div class="tex2jax_ignore mathjax_ignore" '

@@ -1,14 +1,13 @@
-"""A small line chart as SVG."""
+"""A small line chart as texts and lines, which svg.py and picture.py draw."""
 
 import math
-from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+from typing import Literal
 
 from hvdnb.client.tasks import Point
 
-_WIDTH, _HEIGHT = 340, 170
+WIDTH, HEIGHT = 340, 170
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 26, 134
 _LEGEND_STEP = 62
 # These can be told apart on white and on black, also with colour blindness.
@@ -25,6 +24,40 @@ class Series:
     marks_points: bool = False
 
 
+@dataclass(frozen=True)
+class Text:
+    """`y` is its baseline. Without a colour it has that of the text around the chart."""
+
+    x: float
+    y: float
+    words: str
+    anchor: Literal["start", "middle", "end"]
+    colour: str | None = None
+    size: int = 11
+    is_bold: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    """A series in its place."""
+
+    name: str
+    colour: str
+    places: list[Point]
+    dots: list[Point]
+    radius: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    """All places are in pixels from the top left corner."""
+
+    title: str
+    grid: list[tuple[Point, Point]]
+    texts: list[Text]
+    lines: list[Line]
+
+
 def ticks(low: float, high: float, smallest: float = 0.0) -> list[float]:
     """Three to six round values that span the range."""
     span = high - low if high - low > 1e-6 * abs(high) else abs(high) / 10 or 1.0
@@ -39,10 +72,8 @@ def plot(
     series: Sequence[Series],
     x_title: str,
     x_end: float,
-    as_image: bool,
     from_zero: bool = False,
-) -> str:
-    """Inline SVG follows the theme. An image survives the sanitiser of an untrusted notebook."""
+) -> Chart:
     ys = [y for each in series for _, y in each.points]
     if from_zero:
         ys.append(0.0)
@@ -56,44 +87,27 @@ def plot(
 
     label = "".join(filter(str.isprintable, title))
     label = label if len(label) <= 24 else f"{label[:23]}…"
-    parts = [_text(_LEFT, 14, label, "start", 'font-weight="bold" font-size="12"')]
+    texts = [Text(_LEFT, 14, label, "start", size=12, is_bold=True)]
+    grid: list[tuple[Point, Point]] = []
     for tick in y_ticks:
         y = place(0, tick)[1]
-        parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{GREY}" opacity=".3"/>')
+        grid.append(((_LEFT, y), (_RIGHT, y)))
         is_count = 1e4 <= tick < 1e9 and y_ticks[1] - y_ticks[0] >= 100
-        parts.append(_text(_LEFT - 6, y + 4, _count(tick) if is_count else f"{tick:.4g}", "end"))
-    parts += [_text(place(t, 0)[0], _BOTTOM + 15, _count(t), "middle") for t in x_ticks]
-    parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 5, x_title, "middle"))
-    for number, each in enumerate(series, start=1):
-        parts += _line(each, [place(*point) for point in each.points])
-        if series[-1].points:
-            x = _RIGHT - _LEGEND_STEP * (len(series) - number)
-            parts.append(_text(x, 14, each.name, "end", f'fill="{each.colour}"'))
-    svg = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-        f'width="{_WIDTH}" height="{_HEIGHT}" role="img" aria-label="{escape(label)} curve" '
-        f'font-family="system-ui,sans-serif" font-size="11" '
-        f'fill="{GREY if as_image else "currentColor"}">{"".join(parts)}</svg>'
-    )
-    if not as_image:
-        return svg
-    source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
-    return f'<img alt="{escape(title)} curve" src="{source}" style="max-width:100%">'
+        texts.append(Text(_LEFT - 6, y + 4, _count(tick) if is_count else f"{tick:.4g}", "end"))
+    texts += [Text(place(t, 0)[0], _BOTTOM + 15, _count(t), "middle") for t in x_ticks]
+    texts.append(Text((_LEFT + _RIGHT) / 2, HEIGHT - 5, x_title, "middle"))
+    if series[-1].points:
+        for from_right, each in enumerate(reversed(series)):
+            texts.append(
+                Text(_RIGHT - _LEGEND_STEP * from_right, 14, each.name, "end", each.colour)
+            )
+    lines = [_line(each, [place(*point) for point in each.points]) for each in series]
+    return Chart(label, grid, texts, lines)
 
 
-def _line(series: Series, places: list[Point]) -> list[str]:
-    line = " ".join(f"{x},{y}" for x, y in places)
-    pen = f'fill="none" stroke="{series.colour}" stroke-width="1.6"'
+def _line(series: Series, places: list[Point]) -> Line:
     dots = places if series.marks_points and len(places) <= 40 else places[-1:]
-    radius = 2.5 if series.marks_points else 2
-    return [
-        f'<polyline class="{series.name}" points="{line}" {pen}/>',
-        *(f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{series.colour}"/>' for x, y in dots),
-    ]
-
-
-def _text(x: float, y: float, words: str, anchor: str, more: str = "") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" {more}>{escape(words)}</text>'
+    return Line(series.name, series.colour, places, dots, 2.5 if series.marks_points else 2)
 
 
 def _count(value: float) -> str:
