@@ -22,7 +22,7 @@ from hvdnb.agent.usage import Meter
 from hvdnb.config.batch_mode import SAVE_SECONDS, is_batch_job
 from hvdnb.errors import EndReason, HvdnbError
 from hvdnb.placement.claims import Claims, with_claims
-from hvdnb.protocol import codec
+from hvdnb.protocol import codec, mpi_leftovers
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending
 from hvdnb.protocol.rank_files import RankFiles
@@ -30,7 +30,7 @@ from hvdnb.protocol.worker_config import CONFIG_FILE, FOLDER_VARIABLE
 from hvdnb.system.children import Child
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import LOG_FILE, log, log_to_folder
-from hvdnb.system.processes import kill_descendants
+from hvdnb.system.processes import ProcessId, kill_descendants
 from hvdnb.toolchain.mpi.guard import guard_settings
 from hvdnb.toolchain.mpi.mpiexec import outside_any_job
 from hvdnb.toolchain.mpi.parameters import network_parameters
@@ -39,6 +39,8 @@ _POLL_MILLISECONDS = 500
 _EXIT_SECONDS = 2.0
 _DAEMON_GRACE_SECONDS = 5.0
 _SAVING_POLL_SECONDS = 0.5
+_RESCUE_POLL_SECONDS = 0.1
+_CLOSING_SECONDS = 1.0
 # Of each rank's log, this much is saved on the notebook's host at the end.
 _SAVED_LOG_BYTES = 256 * 1024
 # These describe the agent's own step, and would mislead a worker.
@@ -67,6 +69,7 @@ class Agent:
         # On another host than the coordinator's: how much of the log that has got.
         self._log_sent: int | None = None
         self._ranks: list[int] = []
+        self._rescues = False
 
     def run(self, cluster_folder: Path, welcome: messages.Welcome) -> None:
         self._may_stay = welcome.may_stay
@@ -97,6 +100,10 @@ class Agent:
             self._send(messages.Leaving(ending, logs))
             if is_batch_job():
                 self._let_ranks_save(folder)
+            if self._rescues:
+                if ending:
+                    self._wait_for_rescue(folder)
+                self._end_ranks(folder)
             # Asked first, MPI removes its shared-memory files, and workers close theirs.
             for child in self._children:
                 child.terminate_group(signal.SIGINT if is_batch_job() else signal.SIGTERM)
@@ -104,6 +111,7 @@ class Agent:
                 child.wait(_EXIT_SECONDS)
         finally:
             kill_descendants()
+            mpi_leftovers.remove(also_of=ProcessId.of(os.getpid()))
             first_cause = self._first_cause(folder)
             self._send_log()
             shutil.rmtree(folder / KEY_FOLDER if shared else folder, ignore_errors=True)
@@ -112,6 +120,35 @@ class Agent:
             if self._relay:
                 os.close(self._relay.descriptor)
             self._send(messages.Gone(first_cause, stays=self._may_stay and self._line.is_open))
+
+    def _wait_for_rescue(self, folder: Path) -> None:
+        """The coordinator says `Stop` once it has what it can get from the ranks that live."""
+        told: list[int] = []
+        while self._line.is_open:
+            gone = [rank for rank in self._ranks if not RankFiles(folder, rank).is_running()]
+            if gone != told:
+                self._send(messages.RanksGone(told := gone))
+            self._line.wait([], _RESCUE_POLL_SECONDS)
+            for child in self._children:
+                if output := child.read():
+                    self._send(messages.ChildOutput(output))
+            if isinstance(self._line.receive(), messages.Stop):
+                return
+        self._send(messages.RanksGone(self._ranks))
+
+    def _end_ranks(self, folder: Path) -> None:
+        """They are out of the reach of MPI's launcher. Each gets a moment to close its files."""
+        ranks = [RankFiles(folder, rank) for rank in self._ranks]
+        for files in ranks:
+            files.mark_ending()
+            with suppress(OSError):
+                files.process().signal(signal.SIGTERM)
+        give_up_at = time.monotonic() + _CLOSING_SECONDS
+        while any(files.is_running() for files in ranks) and time.monotonic() < give_up_at:
+            time.sleep(0.01)
+        for files in ranks:
+            with suppress(OSError):
+                files.process().signal(signal.SIGKILL)
 
     def _let_ranks_save(self, folder: Path) -> None:
         """Slurm signals all of a job's processes at once, and kills them only later."""
@@ -166,6 +203,7 @@ class Agent:
                 "Closing them needs a C compiler, and an HVDNB_CACHE whose path has no space "
                 "or colon."
             )
+        mpi_leftovers.remove()
         self._claims = Claims()
         inventory = replace(inventory, topology=with_claims(inventory.topology))
         self._send(messages.Surveyed(inventory, notes))
@@ -211,6 +249,9 @@ class Agent:
             raise _Leaving(f"The workers on {self._name} got {self._line.signal.name}.")
         for child, role in self._children.items():
             self._watch(child, role)
+        for rank in self._ranks:
+            if ending := RankFiles(self._folder, rank).why_given_up():
+                raise _Leaving(ending.text, ending.reason)
         if self._relay and self._relay.descriptor in ready:
             for host, text in self._relay.requests():
                 self._send(messages.StartDaemon(host, text))
@@ -282,7 +323,8 @@ class Agent:
             for name, value in os.environ.items()
             if name.startswith("SLURM_") and name not in _STEP_VARIABLES
         }
-        config = replace(plan.config, job_variables=job_variables)
+        config = replace(plan.config, job_variables=job_variables, agent=ProcessId.of(os.getpid()))
+        self._rescues = config.rescues
         write_privately(self._folder / CONFIG_FILE, codec.encode(config))
         self._environment = plan.defaults | outside_any_job(os.environ) | plan.settings
         self._environment |= guard_settings(plan.peers) | {FOLDER_VARIABLE: str(self._folder)}

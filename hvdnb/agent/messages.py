@@ -147,6 +147,12 @@ class Saving(Message):
     """The ranks of a batch job are still writing a checkpoint."""
 
 
+class RanksGone(Message):
+    """While the others are kept for a rescue: the host's ranks that no longer run."""
+
+    ranks: list[int]
+
+
 class Gone(Message):
     """The workers have gone. `first_cause` is a death on this host that no other has caused."""
 
@@ -165,6 +171,7 @@ ToCoordinator = (
     | Ask
     | Answer
     | Leaving
+    | RanksGone
     | Saving
     | Gone
 )

@@ -16,7 +16,7 @@ from hvdnb.jupyter import auto, parsers
 
 TRANSFERS = ("push", "pull", "scatter", "gather")
 # These only show something, or serve someone who edits.
-_IDLE_COMMANDS = ("status", "list", "logs", "where", "doctor", "wait")
+_IDLE_COMMANDS = ("status", "list", "logs", "where", "doctor", "wait", "history", "show")
 _IDLE_MAGICS = re.compile(
     r"(re)?load_ext (hvdnb|autoreload|tensorboard)\s*(#.*)?$|config InlineBackend"
     r"|(matplotlib|autoreload|aimport|tensorboard|pinfo2?|whos?)\b"

@@ -2,8 +2,8 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from hvdnb.client import inspection, owner, registry, scattering, starting
@@ -11,15 +11,22 @@ from hvdnb.client.cell import Cell, Ranks
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.kernel_exit import KernelExit
+from hvdnb.client.recovery.collection import collect
+from hvdnb.client.recovery.pending import PendingRescue
+from hvdnb.client.recovery.store import Store
 from hvdnb.client.runner import Runner, Unresponsive, restart_advice
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.config.values import name_ranks, parse_indices
+from hvdnb.config.values import count_of, name_ranks, parse_count, parse_indices
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
 from hvdnb.placement.gpus import take_memory_as_needed
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
 from hvdnb.protocol.requests import Call, Pull, Push, RunCell
+from hvdnb.protocol.rescue import LIMIT_VARIABLE, rescue_limit
+
+# Native code that holds the GIL has had the whole deadline to answer.
+_STUCK_SECONDS = 2.0
 
 
 class _WorkersFunction:
@@ -46,6 +53,7 @@ class Cluster:
         self._runner: Runner | None = None
         # The last workers, whose hosts may still be kept.
         self._ended: registry.Record | None = None
+        self._rescue = PendingRescue()
         # The magics replace these with the notebook's.
         self._make_view: Callable[[], TextView] = TextView
         self._notebook_names: Container[str] = ()
@@ -97,11 +105,13 @@ class Cluster:
         return self
 
     def stop(self) -> None:
-        """Ends the workers, and gives their hosts back."""
+        """Ends the workers, gives their hosts back, and deletes what was rescued of them."""
         if record := self._runner.connection.record if self._runner else self._ended:
             with on_interrupt(None):
                 record.stop()
                 self.detach()
+            Store(record.folder).remove()
+        self._rescue.discard()
 
     def detach(self) -> None:
         """Disconnects, and leaves the workers running."""
@@ -113,6 +123,40 @@ class Cluster:
         """Replaces the workers with new ones, which have no variables. A Slurm or PBS job stays."""
         self._stop_workers()
         return self.start()
+
+    def recover(self) -> Self:
+        """After a worker's death: starts new workers, and gives them the rescued variables.
+
+        Prints which came back. Workers that have been started since keep their own variables.
+        """
+        if not self._has_rescue():
+            why = "No worker has died" if self.running else "No variables were rescued"
+            raise UsageError(f"{why}, so there is nothing to recover. %hvd restart starts afresh.")
+        print(self._restore())
+        return self
+
+    def resize(self, n: int) -> Self:
+        """Replaces the workers with `n` new ones, which get their variables.
+
+        Scattered data is shared out again. Prints what became of each variable.
+        """
+        spec = ClusterSpec.from_options(vars(self._spec), {"workers": parse_count(n)})
+        if self.running and spec.workers == self.size:
+            print(f"{self.name} has {count_of(self.size, 'worker')} already.")
+            return self
+        starting.prepare(spec, self._make_view(), replaces_workers=self.running)
+        if self.running or not self._has_rescue():
+            self._save_variables()
+        self._give_hosts_back()
+        earlier, self._spec = self._spec, spec
+        try:
+            self._start()
+        except BaseException:
+            self._spec = earlier
+            print("hvdnb: %hvd recover brings the earlier workers back.", file=sys.stderr)
+            raise
+        print(self._restore())
+        return self
 
     def status(self) -> str:
         if self._runner is None:
@@ -176,12 +220,14 @@ class Cluster:
 
     def scatter(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Splits arrays along axis 0, and gives each rank its part."""
-        parts = scattering.split({**(values or {}), **more}, self.size)
+        values = {**(values or {}), **more}
+        parts = scattering.split(values, self.size)
         with self._turn() as runner:
             for rank, part in enumerate(parts):
                 runner.upload(rank, part)
-            runner.submit(Push, range(self.size))
+            runner.submit(Push, range(self.size), is_scatter=True)
             self._follow()
+        self._rescue.sent.note(values, is_scattered=True)
 
     def gather(self, name: str) -> Any:
         """Joins the ranks' parts of an array along axis 0, in the order that `scatter` split."""
@@ -233,10 +279,61 @@ class Cluster:
     def _stop_workers(self) -> None:
         """Hosts that had to be queued for are kept for the next start, or until `stop`."""
         if self._runner:
+            self._rescue.take_from(self._record)
             with on_interrupt(None):
-                self._ended = self._runner.connection.record
+                self._ended = self._record
                 self._ended.stop_workers()
                 self.detach()
+
+    def _give_hosts_back(self) -> None:
+        """Unlike `stop`, this keeps what was rescued."""
+        self._stop_workers()
+        if self._ended:
+            self._ended.stop()
+
+    def _has_rescue(self) -> bool:
+        if self.running and not self._rescue.exists():
+            with suppress(ClusterError):  # A death of a moment ago shows in a job.
+                self.run("")
+        if self._runner:
+            self._rescue.take_from(self._record)
+        return self._rescue.exists()
+
+    def _save_variables(self) -> None:
+        """From workers that are well, and stay so if this fails."""
+        if not (limit := rescue_limit(self._spec.environment)):
+            raise UsageError(f"{LIMIT_VARIABLE} is 0, so no variables can be carried over.")
+        with self._turn():
+            contents = collect(self._record.folder, limit, halts=False)
+        if obstacle := contents.obstacle():
+            Store(self._record.folder).remove()
+            raise UsageError(
+                f"{obstacle} The workers are as they were. Delete what is large, or make room."
+            )
+        self._rescue.discard()
+
+    def _save_before_replacement(self) -> None:
+        """For a start line with other options."""
+        if not (limit := rescue_limit(self._spec.environment)):
+            print(f"Stopping {self.name}, whose variables are lost ({LIMIT_VARIABLE} is 0).")
+            return
+        print(
+            f"Stopping {self.name}. Its variables are saved first, for `%hvd recover`. "
+            "`%hvd resize N` changes the number of workers and keeps them.",
+            flush=True,
+        )
+        job = self._started().job
+        contents = collect(self._record.folder, limit, halts=bool(job and not job.done.is_set()))
+        if obstacle := contents.obstacle():
+            print(f"hvdnb: {obstacle}", file=sys.stderr)
+        if not any(saved.variables for saved in contents.ranks.values()):
+            Store(self._record.folder).remove()
+
+    def _restore(self) -> str:
+        defined = set(self._names_starting_with("")) if self.running else set()
+        self.start()
+        with self._turn():
+            return self._rescue.restore(self.size, self._call_on_each, defined)
 
     def _started(self) -> Runner:
         if self._runner is None:
@@ -286,9 +383,14 @@ class Cluster:
 
     def _call_on_ranks(self, name: str, *args: Any) -> list[Any]:
         """Within a turn."""
+        return self._call_on_each(name, [args])
+
+    def _call_on_each(self, name: str, arguments: Sequence[tuple]) -> list[Any]:
+        """Within a turn. The arguments are one tuple for all ranks, or one for each."""
         runner = self._started()
-        sizes = runner.upload(0, {"call": (_WorkersFunction(name), args, {})})
-        runner.submit(Call, range(self.size), sizes)
+        for rank, own in enumerate(arguments):
+            sizes = runner.upload(rank, {"call": (_WorkersFunction(name), own, {})})
+        runner.submit(Call, range(self.size), sizes if len(arguments) == 1 else None)
         return [value for each in runner.results(self._follow()) for value in each.values()]
 
     def _run_pip(self, arguments: list[str]) -> int:
@@ -332,6 +434,7 @@ class Cluster:
         with self._turn() as runner:
             runner.submit(Push, self._ranks(ranks), runner.upload(0, values))
             self._follow()
+        self._rescue.sent.note(values, is_scattered=False)
 
     def _pull(self, names: list[str], ranks: Ranks) -> list[dict[str, Any]]:
         with self._turn(updates=False) as runner:  # Nothing may keep a result from the user.
@@ -349,10 +452,16 @@ class Cluster:
                 f"`%hvd attach {name}` finds it again."
             ) from None
         except Unresponsive as stuck:
-            message = (
-                f"{stuck} (a raw MPI call or a native loop?), so the workers were restarted. "
-                "Their variables were lost."
-            )
+            message = f"{stuck} (a raw MPI call or a native loop?), so the workers were restarted."
+        raise ClusterError(f"{message}{self._replace_stuck_workers()}")
+
+    def _replace_stuck_workers(self) -> str:
+        """Returns what to say of their variables."""
         print("hvdnb: restarting the workers", file=sys.stderr, flush=True)
+        folder, limit = self._record.folder, rescue_limit(self._spec.environment)
+        if limit and not self._rescue.is_half_restored:
+            with suppress(OSError):
+                collect(folder, limit, halts=True, patience=_STUCK_SECONDS)
+        is_rescued = Store(folder).exists()
         self.restart()
-        raise ClusterError(message)
+        return f"\n{self._restore()}" if is_rescued else " Their variables were lost."

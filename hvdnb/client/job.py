@@ -12,10 +12,11 @@ from hvdnb.agent.usage import Usage
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
 from hvdnb.client.deadline import Deadline
+from hvdnb.client.diagnosis import diagnose
 from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import HOLD_SECONDS, Entry, Merger
 from hvdnb.client.transcripts import Transcripts
-from hvdnb.errors import ClusterError
+from hvdnb.errors import ClusterError, HvdnbError
 from hvdnb.protocol.events import Event, Failed, Output, Progress, Stalled
 from hvdnb.protocol.requests import Done, Interrupt
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from hvdnb.client.recording.scribe import Scribe
 
 _TICK_SECONDS = 0.05
+_STATE_SECONDS = 0.5
+# A job whose ranks can all be freed has ended by then, and its error says the same.
+_EARLY_ERROR_SECONDS = 1.5
 
 
 class Job(JobReport):
@@ -56,6 +60,9 @@ class Job(JobReport):
         self._ready: list[Entry] = []
         self._unfinished: dict[int, tuple[str, float]] = {}
         self._deadline: Deadline | None = None
+        self._show_error_at: float | None = None
+        self._state_at = time.monotonic() + _STATE_SECONDS
+        self._is_rescuing = False
         connection.listener = self._hear
         for heard in connection.backlog:
             self._hear(*heard)
@@ -141,6 +148,8 @@ class Job(JobReport):
         self.add(rank, event)
         if isinstance(event, Failed | Stalled):
             self._deadline = self._deadline or Deadline(self._connection)
+        if isinstance(event, Failed) and not event.follow_on and self._show_error_at is None:
+            self._show_error_at = time.monotonic() + _EARLY_ERROR_SECONDS
 
     def _add_output(self, rank: int, output: Output) -> None:
         now = time.monotonic()
@@ -154,6 +163,8 @@ class Job(JobReport):
                 self._unfinished[rank] = output.unfinished, now if output.items else since
 
     def _send_interrupt(self) -> None:
+        if self._is_rescuing:
+            raise ClusterError("The workers have failed, and their variables are being rescued.")
         self.interrupts += 1
         self._deadline = self._deadline or Deadline(self._connection)
         self._connection.send(range(self._connection.size), Interrupt(self.id))
@@ -163,10 +174,30 @@ class Job(JobReport):
         for reply in self.replies:
             if reply.done():
                 self._connection.result(reply)
-        if self._deadline and (notice := self._deadline.check()):
-            with self._lock:
-                self._ready.append(Entry("stderr", notice, self.shown_ranks))
-        self.unresponsive = self._deadline.missed if self._deadline else ""
+        self._look_for_rescue()
+        if self._deadline and not self._is_rescuing:
+            self._show_error_if_due()
+            self._tell(self._deadline.check())
+            self.unresponsive = self._deadline.missed
         if self.scribe:
             self._merge(is_over=False)  # No view takes a background cell's output.
             self.scribe.save_if_due()
+
+    def _look_for_rescue(self) -> None:
+        if not self._is_rescuing and time.monotonic() > self._state_at:
+            self._state_at = time.monotonic() + _STATE_SECONDS
+            if self._connection.record.state().is_rescuing:
+                self._is_rescuing = True
+                self._tell("hvdnb: the workers have failed; rescuing their variables")
+
+    def _show_error_if_due(self) -> None:
+        """Another rank may be inside an operation that takes minutes."""
+        if self._show_error_at is not None and time.monotonic() > self._show_error_at:
+            self._show_error_at = float("inf")
+            if isinstance(error := diagnose(self), HvdnbError):
+                self._tell(error.cause)
+
+    def _tell(self, notice: str | None) -> None:
+        if notice:
+            with self._lock:
+                self._ready.append(Entry("stderr", notice, self.shown_ranks))

@@ -29,7 +29,7 @@ from hvdnb.coordinator.state import (
 )
 from hvdnb.errors import ClusterError, EndReason, UsageError, suggestion
 from hvdnb.protocol import codec
-from hvdnb.protocol.cluster_folder import RECORDER_FILE
+from hvdnb.protocol.cluster_folder import RECORDER_FILE, RESCUE_FOLDER
 from hvdnb.protocol.endings import END_FILE, Ending
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log_to_folder
@@ -40,6 +40,7 @@ _RECORD_FILE = "cluster.json"
 _COORDINATOR_KEY = "keeper"  # As format 1 names it.
 _KEEP_LOGS_SECONDS = 7 * 86400
 _KEEP_LOGS_OF = 20
+_KEEP_RESCUE_SECONDS = 3 * 86400
 # Generous, since the hosts' clocks may differ.
 _SILENT_SECONDS = 10 * HEARTBEAT_SECONDS
 # A busy Slurm can take most of this to cancel a job.
@@ -106,9 +107,10 @@ class Record:
         return ending.text if ending else None
 
     def ended_at(self) -> float:
-        """For a cluster that has ended. After a killed coordinator, this is its start."""
-        with suppress(OSError):
-            return (self.folder / END_FILE).stat().st_mtime
+        """For a cluster that has ended. After a killed coordinator, this is its last heartbeat."""
+        for name in (END_FILE, HEARTBEAT_FILE):
+            with suppress(OSError):
+                return (self.folder / name).stat().st_mtime
         return self.started
 
     def follows(self, earlier: "Record") -> bool:
@@ -273,6 +275,9 @@ def _make(folder: Path) -> None:
 
 def _prune() -> None:
     ended = [record for record in all_records() if record.has_lost_coordinator()]
-    for age, record in enumerate(reversed(ended)):
-        if age >= _KEEP_LOGS_OF or record.started < time.time() - _KEEP_LOGS_SECONDS:
+    for later_ones, record in enumerate(sorted(ended, key=Record.ended_at, reverse=True)):
+        age, rescue = time.time() - record.ended_at(), record.folder / RESCUE_FOLDER
+        if age > _KEEP_RESCUE_SECONDS:
+            shutil.rmtree(rescue, ignore_errors=True)
+        if (later_ones >= _KEEP_LOGS_OF or age > _KEEP_LOGS_SECONDS) and not rescue.exists():
             shutil.rmtree(record.folder, ignore_errors=True)

@@ -22,11 +22,13 @@ from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.kernel_exit import InterruptRelay
 from hvdnb.client.recording.in_kernel import Recording, complain_once
+from hvdnb.client.recovery.store import Store
 from hvdnb.client.registry import Record
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, HvdnbError, Interrupted, UsageError
+from hvdnb.protocol.cluster_folder import TURN_FILE
 from hvdnb.protocol.requests import JobRequest, Surroundings
 from hvdnb.serialization import import_path
 
@@ -48,7 +50,7 @@ class Runner:
         self._files = FileSync(connection.record.spec.sync, connection.placements)
         # How many of the notebook's `%env` lines the workers have had.
         self._variables_sent = 0
-        self._turn = open(connection.record.folder / "turn.lock", "w")  # noqa: SIM115
+        self._turn = open(connection.record.folder / TURN_FILE, "w")  # noqa: SIM115
         self._recording = Recording(connection.record)
         own = serialization.keras_version()
         self._same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
@@ -153,7 +155,7 @@ class Runner:
             cause = f"{error.cause}\n\n" if isinstance(error, HvdnbError) else ""
             raise Unresponsive(cause + job.unresponsive)
         if job.loss:
-            advice = f"\nThe workers' variables are lost. {restart_advice(self.connection.record)}"
+            advice = f"\n{restart_advice(self.connection.record)}"
             raise ClusterError(job.loss.cause, reason=job.loss.reason, notebook_advice=advice)
         if job.timeline:  # Also of a cell that failed or was stopped.
             print(timeline.save(self.connection, job.ranks, job.timeline), flush=True)
@@ -180,7 +182,13 @@ class Runner:
 
 
 def restart_advice(record: Record) -> str:
-    advice = "Use %hvd restart for new workers."
+    if Store(record.folder).exists() or (record.state().is_rescuing and not record.ending()):
+        advice = (
+            "%hvd recover starts new workers, with the variables that were rescued. "
+            "%hvd restart starts them without."
+        )
+    else:
+        advice = "The workers' variables are lost. Use %hvd restart for new workers."
     if hold := record.describe_hold():
         advice += f" {hold}; %hvd stop gives it up."
     return advice

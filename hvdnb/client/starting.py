@@ -22,6 +22,7 @@ from hvdnb.errors import ClusterError, EndReason, Interrupted, SetupError, Usage
 from hvdnb.launchers.choice import choose_launcher
 from hvdnb.placement.table import describe_placements
 from hvdnb.protocol import codec
+from hvdnb.protocol.rescue import rescue_limit
 from hvdnb.system.logs import LEVEL_VARIABLE, check_level
 from hvdnb.system.ports import SHARED_PORTS
 from hvdnb.system.processes import ProcessId, python_command
@@ -33,6 +34,7 @@ _RESUME_SECONDS = 30
 def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
     spec.check_environment()
     file_sync.check_paths(spec.sync)
+    rescue_limit(spec.environment)
     check_level((os.environ | spec.environment).get(LEVEL_VARIABLE, ""))
     launcher = choose_launcher(spec, Path())
     launcher.assumed_hosts()

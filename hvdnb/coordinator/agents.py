@@ -57,6 +57,8 @@ class Agents:
         self._placements: Sequence[Placement] = ()
         self.notes: list[str] = []
         self._is_stopping = False
+        # As far as the agents have told.
+        self.gone_ranks: set[int] = set()
         self._first_cause: Ending | None = None
 
     def begin_again(self, spec: ClusterSpec, folder: Path) -> None:
@@ -94,6 +96,7 @@ class Agents:
     def listen(self, seconds: float) -> None:
         """Raises when an agent leaves or is lost."""
         lost = self._hung_up()
+        self.gone_ranks.update(each.rank for each in self._placements if each.host in lost)
         # What a lost agent said last is still to be read.
         for peer, message in self._server.receive(0 if lost else seconds):
             self._hear(peer, message)
@@ -102,8 +105,12 @@ class Agents:
         self._gone.update(lost)
         self._staying.difference_update(lost)
 
-    def stop(self, for_good: bool) -> None:
+    def expect_end(self) -> None:
+        """From now on, `listen` does not raise."""
         self._is_stopping = True
+
+    def stop(self, for_good: bool) -> None:
+        self.expect_end()
         for name in self._peers:
             self.send(name, messages.Stop(for_good))
 
@@ -176,6 +183,8 @@ class Agents:
                         RankFiles(self._folder, rank).log.write_text(text, errors="replace")
                 if not self._is_stopping:
                     raise (message.ending or self._loss([name])).as_error()
+            case messages.RanksGone():
+                self.gone_ranks.update(message.ranks)
             case messages.Saving():
                 self._saving_until = time.monotonic() + _EXIT_SECONDS
             case messages.Gone():

@@ -84,6 +84,8 @@ class Allocation:
             text = f"The coordinator of the workers failed:\n{traceback.format_exc()}"
             ending = Ending(EndReason.FAILED, text)
         try:
+            if not ending.reason.is_deliberate:
+                generation.rescue(self._is_rescue_called_off)
             log.info("stopping the workers: %s", ending.reason)
             may_hold = generation.has_placed_ranks and self._may_hold(ending)
             agents.stop(for_good=not may_hold)
@@ -103,6 +105,10 @@ class Allocation:
         finally:
             generation.close()
         return holds
+
+    def _is_rescue_called_off(self) -> bool:
+        self._beat()
+        return self._asked_to_stop or self._asked_to_restart or self._is_orphaned()
 
     def _may_hold(self, ending: Ending) -> bool:
         if not self._launcher.keeps_hosts or self._asked_to_stop:

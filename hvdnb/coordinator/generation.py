@@ -21,11 +21,12 @@ from hvdnb.coordinator.plan import controller_command, plan_launch
 from hvdnb.coordinator.state import ENGINE_FILE, TICKET_FILE, State
 from hvdnb.errors import ClusterError, EndReason
 from hvdnb.launchers.base import JobNews, Launcher
-from hvdnb.protocol.cluster_folder import KEY_FOLDER
+from hvdnb.protocol.cluster_folder import KEY_FOLDER, RESCUE_FOLDER, TURN_FILE
+from hvdnb.protocol.rescue import rescue_limit
 from hvdnb.system.files import write_privately
 from hvdnb.system.logs import log
 from hvdnb.system.ports import SHARED_PORTS, port_of, reserve_port
-from hvdnb.system.processes import spawn
+from hvdnb.system.processes import python_command, spawn
 
 _POLL_SECONDS = 0.25
 _STARTING_POLL_SECONDS = 0.05
@@ -66,6 +67,23 @@ class Generation:
         while True:
             self._watch(_POLL_SECONDS)
 
+    def rescue(self, is_called_off: Callable[[], bool]) -> None:
+        """After a failure: saves the variables of the ranks that still live."""
+        limit = rescue_limit(self._spec.environment)
+        has_controller = self._controller and self._controller.poll() is None
+        if not (limit and has_controller and (self._folder / TURN_FILE).exists()):
+            return
+        log.info("rescuing the variables")
+        self._agents.expect_end()
+        self.publish(is_rescuing=True)
+        rescuer = spawn(python_command("hvdnb.client.recovery.collection", self._folder, limit), 1)
+        while rescuer.poll() is None and not is_called_off():
+            self._agents.listen(_STARTING_POLL_SECONDS)
+            self.publish(gone_ranks=sorted(self._agents.gone_ranks))
+        rescuer.kill()
+        if rescuer.wait():
+            shutil.rmtree(self._folder / RESCUE_FOLDER, ignore_errors=True)
+
     def close(self) -> None:
         if self._controller:
             self._controller.kill()
@@ -105,10 +123,11 @@ class Generation:
             network=plan.network,
         )
         if launcher.is_remote:
-            self._wait(lambda: bool(self._engine_settings()))
+            self._wait((self._folder / ENGINE_FILE).exists)
+            engine_settings = json.loads((self._folder / ENGINE_FILE).read_text())
             for host, inventory in hosts.items():
                 way = inventory.coordinator_address if address == "0.0.0.0" else address
-                settings = self._engine_settings() | {"interface": f"tcp://{way}"}
+                settings = engine_settings | {"interface": f"tcp://{way}"}
                 agents.send(host.name, WriteFile(ENGINE_FILE, json.dumps(settings)))
 
     def _reserve_ports(self, taken: range) -> list[int]:
@@ -117,11 +136,6 @@ class Generation:
             self._reservations.append(reserve_port("", self._spec.ports, [*taken, *ports]))
             ports.append(port_of(self._reservations[-1]))
         return ports
-
-    def _engine_settings(self) -> dict:
-        with suppress(OSError, ValueError):
-            return json.loads((self._folder / ENGINE_FILE).read_text())
-        return {}
 
     def _wait_for_hosts(self, missing: Callable[[], list[str]], seconds: float, verb: str) -> None:
         began = ready_at = time.monotonic()

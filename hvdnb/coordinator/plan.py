@@ -17,6 +17,7 @@ from hvdnb.config.spec import ClusterSpec
 from hvdnb.coordinator import network
 from hvdnb.errors import UsageError
 from hvdnb.placement.layout import Placement, place
+from hvdnb.protocol.rescue import rescue_limit
 from hvdnb.protocol.worker_config import WorkerConfig
 from hvdnb.system.processes import python_command
 from hvdnb.toolchain.mpi import mpiexec
@@ -82,6 +83,7 @@ def plan_launch(spec: ClusterSpec, hosts: Mapping[Host, Inventory], folder: Path
             container=inventory.container,
             container_variables=_container_variables(spec, inventory),
             job_variables={},
+            rescues=rescue_limit(spec.environment) > 0,
         )
         settings = inventory.software.mpi.environment | _settings(config)
         defaults = TUNED | transport

@@ -91,6 +91,9 @@ class State:
     # Whether the hosts can outlive these workers. Once they have: until which Unix time.
     can_restart: bool = False
     held_until: float | None = None
+    # After a failure: whether the variables are being rescued, and which ranks are past that.
+    is_rescuing: bool = False
+    gone_ranks: list[int] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "State":

@@ -28,9 +28,10 @@ IPYKERNEL = Library(
 IPYTHON = Library(
     "IPython",
     _REMEDY,
-    # On a worker's shell alone: errors and output go out as a job's events.
+    # On a worker's shell alone: errors and output go out as a job's events, and exit() is refused.
     patches={
-        "IPython.InteractiveShell": "showtraceback showsyntaxerror showindentationerror set_parent"
+        "IPython.InteractiveShell": "showtraceback showsyntaxerror showindentationerror set_parent",
+        "ipykernel.zmqshell.ZMQInteractiveShell": "ask_exit",
     },
     # These are read without a default, so they need no `check`.
     private_names={

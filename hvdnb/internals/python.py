@@ -1,10 +1,15 @@
-"""The private names of Python and NumPy that hvdnb uses. None is read with a default."""
+"""What hvdnb patches in Python, and the private names of Python and NumPy that it uses.
+
+None of these is read with a default.
+"""
 
 from hvdnb.internals.library import Library
 
 PYTHON = Library(
     "Python",
     "Use an earlier release.",
+    # On a worker, so that a cell's handlers cannot end it.
+    patches={"signal": "signal getsignal"},
     private_names={
         # A script that runs in a worker has exit handlers of its own.
         "atexit": "_clear _run_exitfuncs",

@@ -4,6 +4,7 @@ import os
 
 from hvdnb.client import registry
 from hvdnb.client.owner import Owner
+from hvdnb.client.recovery.store import Store
 from hvdnb.client.registry import Record
 from hvdnb.config.spec import ClusterSpec
 
@@ -23,6 +24,16 @@ def of_this_folder() -> list[Record]:
     return [record for record, owner in _left() if owner.folder == me.folder]
 
 
+def rescued() -> Record | None:
+    """The last of its clusters, kept or not, whose rescued variables are still there."""
+    me = Owner.this_process(connected=False)
+    for record in reversed(registry.all_records()):
+        owner = Owner.read(record) if record.is_here and Store(record.folder).exists() else None
+        if owner and not owner.process.is_alive() and _may_be_same_notebook(owner, me):
+            return record
+    return None
+
+
 def started_by(spec: ClusterSpec) -> Record | None:
     """The one that this start line has started before."""
     if not spec.keep:
@@ -31,9 +42,7 @@ def started_by(spec: ClusterSpec) -> Record | None:
         return next((record for record in registry.running() if record.spec == spec), None)
     me = Owner.this_process(connected=False)
     for record, owner in reversed(_left()):
-        # Outside JupyterLab a kernel does not know its notebook, and the folder has to do.
-        is_nameless = not (owner.notebook or me.notebook) and owner.folder == me.folder
-        if record.has_options(spec) and (is_nameless or _is_same_notebook(owner, me)):
+        if record.has_options(spec) and _may_be_same_notebook(owner, me):
             return record
     return None
 
@@ -47,6 +56,12 @@ def _left() -> list[tuple[Record, Owner]]:
         if (owner := Owner.read(record))
         and (owner.process.pid == os.getpid() or not owner.process.is_alive())
     ]
+
+
+def _may_be_same_notebook(owner: Owner, me: Owner) -> bool:
+    """Outside JupyterLab a kernel does not know its notebook, and the folder has to do."""
+    is_nameless = not (owner.notebook or me.notebook) and owner.folder == me.folder
+    return is_nameless or _is_same_notebook(owner, me)
 
 
 def _is_same_notebook(owner: Owner, me: Owner) -> bool:

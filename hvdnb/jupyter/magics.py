@@ -166,17 +166,17 @@ class HvdMagics(Magics):
     def _switch_to(self, cluster: Cluster) -> None:
         global _current
         previous, _current = _current, cluster
-        if previous and previous.running:
-            if previous._spec.keep:
-                print(f"{previous.name} keeps running; `hvdnb stop {previous.name}` ends it.")
-                previous.detach()
-            else:
-                print(f"Stopping {previous.name}, whose variables are lost.")
-                previous.stop()
-        elif previous and previous._spec == cluster._spec:
+        if previous is None:
+            return
+        if previous.running and previous._spec.keep:
+            print(f"{previous.name} keeps running; `hvdnb stop {previous.name}` ends it.")
+            previous.detach()
+            return
+        if previous._spec == cluster._spec:
             previous._stop_workers()
-        elif previous:
-            previous.stop()  # Its hosts may have been kept for a restart.
+        else:
+            previous._give_hosts_back()
+        cluster._rescue = previous._rescue
 
     def _start(self, arguments: argparse.Namespace) -> None:
         options = start_options(arguments)
@@ -201,9 +201,13 @@ class HvdMagics(Magics):
         if _current is None:
             for record in kept.of_this_folder():
                 print(f"{record.name} keeps running; `hvdnb stop {record.name}` ends it.")
+        if _current and _current.running and not _current._spec.keep:
+            _current._save_before_replacement()
         self._switch_to(cluster)
         cluster._start()
         print(cluster.status())
+        if cluster._rescue.exists():
+            print("These workers are empty. `%hvd recover` gives them the earlier ones' variables.")
 
     def _attach(self, arguments: argparse.Namespace) -> None:
         if not (_current and _current.running and _current.name == arguments.name):
@@ -229,6 +233,18 @@ class HvdMagics(Magics):
 
     def _restart(self, _: argparse.Namespace) -> None:
         print(current().restart().status())
+
+    def _recover(self, _: argparse.Namespace) -> None:
+        # The kernel has been restarted since the death.
+        has_none = _current is None or (_current.running and not _current._rescue.exists())
+        if has_none and (record := kept.rescued()):
+            if _current is None:
+                self._switch_to(self._adopt(Cluster(**vars(record.spec))))
+            current()._rescue.take_from(record)
+        current().recover()
+
+    def _resize(self, arguments: argparse.Namespace) -> None:
+        print(current().resize(arguments.n).status())
 
     def _list(self, _: argparse.Namespace) -> None:
         print(inspection.cluster_table())

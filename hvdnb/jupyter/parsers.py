@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hvdnb.config.arguments import Parser, add_start_options, argument_type
-from hvdnb.config.values import parse_indices
+from hvdnb.config.values import parse_count, parse_indices
 from hvdnb.errors import UsageError
 from hvdnb.serialization.variables import last_name
 from hvdnb.tools.doctor.options import add_doctor_options
@@ -17,6 +17,8 @@ COMMANDS = {
     "status": "Show each worker's host, cores, GPU and threads.",
     "stop": "Stop the workers.",
     "restart": "Replace the workers with new ones.",
+    "recover": "After a worker's death: new workers, with the variables that were rescued.",
+    "resize": "Change the number of workers, and keep their variables.",
     "list": "List your running clusters.",
     "attach": "Reconnect to a cluster started with --keep.",
     "push": "Copy variables from the notebook to every rank.",
@@ -80,6 +82,8 @@ def command_parser(command: str) -> Parser:
         add_start_options(parser)
     elif command == "attach":
         parser.add_argument("name", metavar="NAME")
+    elif command == "resize":
+        parser.add_argument("n", type=argument_type(parse_count), metavar="N", help="workers")
     elif command == "history":
         parser.add_argument("--all", action="store_true", help=f"not only the last {HISTORY_ROWS}")
     elif command == "show":

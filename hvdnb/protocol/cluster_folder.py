@@ -7,6 +7,10 @@ from pathlib import Path
 KEY_FOLDER = "ipython"
 # Of a kept cluster: the id and start time of its recorder process.
 RECORDER_FILE = "recorder.json"
+# Locked by the notebook whose job runs. It is there once the workers could be given one.
+TURN_FILE = "turn.lock"
+# The variables that were saved from its workers.
+RESCUE_FOLDER = "rescue"
 
 
 def profile_option(folder: Path) -> str:

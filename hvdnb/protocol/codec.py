@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 # Raised when the messages or files between a cluster's processes change. All need the same.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 
 def encode(value: object) -> str:

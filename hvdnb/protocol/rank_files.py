@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from hvdnb.protocol import codec
+from hvdnb.protocol.endings import Ending
 from hvdnb.system.files import read_end, write_privately
 from hvdnb.system.processes import ProcessId
 
@@ -19,6 +21,18 @@ class RankFiles:
             folder / f"rank-{rank}.{kind}"
             for kind in ("log", "stderr", "crash", "stack", "pid", "busy", "ending")
         )
+        self._gave_up = folder / f"rank-{rank}.ended"
+
+    def give_up(self, ending: Ending) -> None:
+        """Tells the host's agent, also when MPI's launcher no longer passes output on."""
+        with suppress(OSError):
+            if not self._gave_up.exists():
+                write_privately(self._gave_up, codec.encode(ending))
+
+    def why_given_up(self) -> Ending | None:
+        with suppress(OSError):
+            return codec.decode(self._gave_up.read_text(), Ending)
+        return None
 
     def announce(self) -> None:
         write_privately(self._pid, json.dumps(ProcessId.of(os.getpid())))
@@ -41,11 +55,17 @@ class RankFiles:
         with suppress(OSError):
             self._ending.touch()
 
+    def is_ending(self) -> bool:
+        return self._ending.exists()
+
+    def is_running(self) -> bool:
+        with suppress(OSError):
+            return bool(self.process())
+        return False
+
     def may_be_saving(self) -> bool:
         """Whether a scheduler has told the rank to end, and it is still in its job."""
-        with suppress(OSError):
-            return self._ending.exists() and self.is_busy() and bool(self.process())
-        return False
+        return self.is_ending() and self.is_busy() and self.is_running()
 
     def log_tail(self, size: int) -> tuple[str, bool]:
         """The log's last `size` bytes, and whether there is more."""

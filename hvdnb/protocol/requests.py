@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from hvdnb.errors import ClusterError, UsageError
+from hvdnb.protocol.rescue import Packing
 from hvdnb.system.memory_files import MemoryFile
 
 # The types of the Jupyter messages that carry them.
@@ -46,6 +47,10 @@ class Stack(Struct):
     busy: bool
     in_tensorflow: bool
     stack: str
+    # Whether it writes a checkpoint, which an interrupt waits for.
+    is_saving: bool = False
+    # While the rank is inside a transfer: what its host's network has carried in all.
+    network_bytes: int = 0
 
 
 class Names(Struct):
@@ -112,6 +117,28 @@ class Interrupt(Request[Done]):
 
     operation, is_urgent = "interrupt", True
     job: str
+
+
+class Rescue(Request[Done]):
+    """Begins to pack all variables. With `halts`, the running job is brought to rest for good."""
+
+    operation, is_urgent = "rescue", True
+    halts: bool
+
+
+class RescueState(Request[Packing]):
+    """How far that has come."""
+
+    operation, reply_type, is_urgent = "rescue_state", Packing, True
+
+
+class FetchRescued(Request[memoryview]):
+    """One piece of a part that was packed."""
+
+    operation, reply_type, is_urgent = "fetch_rescued", memoryview, True
+    part: str
+    offset: int
+    size: int
 
 
 class Reaches(Request[YesOrNo]):
@@ -197,6 +224,8 @@ class Call(JobRequest, tag="call"):
 
 class Push(JobRequest, tag="push"):
     """Defines the uploaded variables."""
+
+    is_scatter: bool = False
 
 
 class Pull(JobRequest, tag="pull"):

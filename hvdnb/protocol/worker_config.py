@@ -6,6 +6,7 @@ from pathlib import Path
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
 from hvdnb.protocol import codec
+from hvdnb.system.processes import ProcessId
 
 CONFIG_FILE = "workers.json"
 # Names the host's folder where that is not the cluster's own, on the notebook's host.
@@ -30,6 +31,10 @@ class WorkerConfig:
     container_variables: dict[str, str]
     # The scheduler's, which are hidden from MPI while it starts.
     job_variables: dict[str, str]
+    # Whether the workers' variables are rescued when one dies.
+    rescues: bool
+    # The host's agent, which fills this in.
+    agent: ProcessId | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "WorkerConfig":

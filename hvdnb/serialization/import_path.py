@@ -34,6 +34,10 @@ class ImportPath:
         }
         self._followed: list[str] = []
 
+    def own_entries(self) -> list[str]:
+        """Those that are not the notebook's."""
+        return [entry for entry in sys.path if self._followed and entry not in self._followed]
+
     def follow(self, described: list[str]) -> None:
         wanted = [own for entry in described for own in self._installed.get(entry, [entry])]
         if wanted == self._followed and all(entry in sys.path for entry in wanted):

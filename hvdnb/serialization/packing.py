@@ -8,7 +8,7 @@ import functools
 import io
 import pickle
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from types import CodeType, FunctionType, ModuleType
@@ -32,18 +32,41 @@ def keras_version() -> str | None:
     return None
 
 
-def pack(values: Mapping[str, Any], same_keras: bool = True) -> list[memoryview]:
+class Extension:
+    """Changes how `pack` works, for another receiver than the notebook or a running worker."""
+
+    # Smaller arrays go inside the pickle.
+    smallest_buffer = 0
+
+    def reduce(self, pickler: cloudpickle.Pickler, value: Any) -> Any:
+        """Is asked first. None leaves the value to `pack`."""
+        return None
+
+    def attachments(self, keras_object: Any) -> Callable[[], None] | None:
+        """A call to make on the other side, once all Keras objects are whole."""
+        return None
+
+    def saw(self, values: Iterable[Any]) -> None:
+        """Gets all the objects that were packed."""
+
+
+_PLAIN = Extension()
+
+
+def pack(
+    values: Mapping[str, Any], same_keras: bool = True, extension: Extension = _PLAIN
+) -> list[memoryview]:
     """One pickle of `values`, which keeps shared references, and then its arrays' memory."""
     if any(map(code.is_code, values.values())):
         with suppress(UsageError):  # A module with a lock, say, has to be imported over there.
-            return _pack(values, same_keras, copies_pushed_code=True)
-    return _pack(values, same_keras, copies_pushed_code=False)
+            return _pack(values, same_keras, extension, copies_pushed_code=True)
+    return _pack(values, same_keras, extension, copies_pushed_code=False)
 
 
 def _pack(
-    values: Mapping[str, Any], same_keras: bool, copies_pushed_code: bool
+    values: Mapping[str, Any], same_keras: bool, extension: Extension, copies_pushed_code: bool
 ) -> list[memoryview]:
-    finder = _Finder(copies_pushed_code)
+    finder = _Finder(copies_pushed_code, extension)
     finder.dump_values(values)
     if not finder.found:
         return finder.parts()
@@ -54,7 +77,7 @@ def _pack(
     for as_copies in (True, False) if is_copyable else (False,):
         for copies_modules in (True, False):
             way = Copies() if as_copies else Files(obstacle=refusal if is_copyable else "")
-            pickler = _Pickler(copies_pushed_code)
+            pickler = _Pickler(copies_pushed_code, extension)
             try:
                 pickler.dump_keras_objects(found, way, copies_modules)
             except _Refusal as error:
@@ -98,13 +121,22 @@ def _load_keras(library: str) -> None:
         )
 
 
+def _stays_in_pickle(apart: list, smallest: int, buffer: pickle.PickleBuffer) -> bool:
+    if buffer.raw().nbytes < smallest:
+        return True
+    apart.append(buffer)
+    return False
+
+
 class _Pickler(cloudpickle.Pickler):
     """Writes one transfer."""
 
-    def __init__(self, copies_pushed_code: bool) -> None:
+    def __init__(self, copies_pushed_code: bool, extension: Extension) -> None:
         self._stream = io.BytesIO()
         self._buffers: list[pickle.PickleBuffer] = []
-        super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
+        sort = functools.partial(_stays_in_pickle, self._buffers, extension.smallest_buffer)
+        super().__init__(self._stream, protocol=5, buffer_callback=sort)
+        self._extension = extension
         self._copies_pushed_code = copies_pushed_code
         self._sources = code.Sources()
         # Of what is being written: its name, its way if it is of Keras, and how its code goes.
@@ -116,6 +148,8 @@ class _Pickler(cloudpickle.Pickler):
     def parts(self) -> list[memoryview]:
         parts = [self._stream.getbuffer(), *(buffer.raw() for buffer in self._buffers)]
         check_limit(sum(part.nbytes for part in parts))
+        if self._extension is not _PLAIN:
+            self._extension.saw(value for _, value in self.memo.copy().values())
         return parts
 
     def dump_values(self, values: Mapping[str, Any]) -> None:
@@ -144,6 +178,10 @@ class _Pickler(cloudpickle.Pickler):
                     self.dump((None, _Call(*waiting)))
         with self._refusing(*found[0]):
             self.dump((None, _Call(*way.conclusion())))
+        for name, value in found:
+            with self._refusing(name, value):
+                if attach := self._extension.attachments(value):
+                    self.dump((None, _Call(attach)))
         settings = model_checks.keras_settings(found[0][1])
         self.dump((None, _Call(model_checks.compare_settings, *found[0], settings)))
         if isinstance(way, Files) or self._leaves_code_behind:
@@ -163,6 +201,8 @@ class _Pickler(cloudpickle.Pickler):
             raise _Refusal(model_checks.refusal(name, value, cause)) from None
 
     def reducer_override(self, value: Any) -> Any:
+        if (reduced := self._extension.reduce(self, value)) is not None:
+            return reduced
         # A library that is not loaded has no values here, and loading Keras takes seconds.
         numpy, keras = sys.modules.get("numpy"), sys.modules.get("keras")
         if numpy and isinstance(value, numpy.ndarray):
@@ -205,8 +245,8 @@ class _Pickler(cloudpickle.Pickler):
 class _Finder(_Pickler):
     """Writes a transfer that is good only if no Keras object turns up, and lists those that do."""
 
-    def __init__(self, copies_pushed_code: bool) -> None:
-        super().__init__(copies_pushed_code)
+    def __init__(self, copies_pushed_code: bool, extension: Extension = _PLAIN) -> None:
+        super().__init__(copies_pushed_code, extension)
         self.found: dict[int, tuple[str, Any]] = {}
 
     def reducer_override(self, value: Any) -> Any:

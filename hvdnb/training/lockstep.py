@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import UsageError
 from hvdnb.training import process_sets
 from hvdnb.training.process_sets import EVERYONE
@@ -133,15 +134,24 @@ class Lockstep:
             self._rate = rates[0]
 
 
+class StoppedInStep(KeyboardInterrupt):
+    """An interrupt that all ranks raise at the same place, so that they can still save."""
+
+
 def next_test_step(rows: int | None, stop: bool) -> list[int] | None:
     """Every rank's rows, or None once all have run out or one wants to stop."""
-    own = Vote(Point.NEXT_TEST_BATCH, stop, 0, 0, -1 if rows is None else rows, 0)
-    votes = [Vote(*row) for row in worker().supervisor.agreement.exchange(own)]
+    supervisor = worker().supervisor
+    # A batch job has time to finish the epoch.
+    interrupt = supervisor.job.interrupts and not is_batch_job()
+    own = Vote(Point.NEXT_TEST_BATCH, stop, interrupt, 0, -1 if rows is None else rows, 0)
+    votes = [Vote(*row) for row in supervisor.agreement.exchange(own)]
     if any(vote.point != own.point for vote in votes):
         raise UsageError(
             "The ranks are out of step: only some of them evaluate. Call hvdnb.evaluate on every "
             "rank, and give all the same validation_data and validation_freq."
         )
+    if any(vote.interrupt for vote in votes):
+        raise StoppedInStep
     if any(vote.stop for vote in votes) or all(vote.rows < 0 for vote in votes):
         return None
     return [max(0, int(vote.rows)) for vote in votes]

@@ -5,31 +5,33 @@ that, so a ragged last batch counts as it would in one process, and no rank runs
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
-from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import UsageError
 from hvdnb.training.checkpoints import Checkpoints, FitState, callback_memory
 from hvdnb.training.checkpoints.optimizer_state import rate_of
+from hvdnb.training.checkpoints.state import place_of
 from hvdnb.training.data import arrays
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.gradients.sharded_update import Shards
 from hvdnb.training.keras import callback_rules, metrics
 from hvdnb.training.keras.methods import CHANGED_ON_ONE_RANK
-from hvdnb.training.lockstep import Agreed, Lockstep, Point, step_hooks
+from hvdnb.training.lockstep import Agreed, Lockstep, Point, StoppedInStep, step_hooks
 from hvdnb.training.model_state import replicas
 from hvdnb.training.step import steps
 from hvdnb.training.step.stepper import Stepper, any_batch
+from hvdnb.training.step.whole_steps import WholeSteps
 from hvdnb.training.validation import Validation
 from hvdnb.training.verification import automatic
 from hvdnb.training.verification.report import Part
 from hvdnb.worker import exchange
-from hvdnb.worker.context import note, training, worker
+from hvdnb.worker.context import note, saving, training, worker
 from hvdnb.worker.progress import Reporter
 
 
@@ -77,6 +79,8 @@ class FitLoop:
             callback_memory.keep_logs(self._callbacks)
             plan.feed.skip_passes(state.position.number)
         self._prepare(resumes)
+        replicas.before_training(model)
+        self._whole_steps = WholeSteps(model, self._shards.is_split)
         self._hooks = keras.callbacks.CallbackList(
             self._callbacks,
             add_history=True,
@@ -87,7 +91,7 @@ class FitLoop:
         )
         model.stop_training = state.stopped_early
         first_step, logs = state.total_steps, None
-        with training():
+        with training(saves=self._checkpoints is not None):
             self._hooks.on_train_begin()
             model.history.history, model.history.epoch = state.history, state.history_epochs
             if resumes and self._checkpoints:
@@ -115,11 +119,8 @@ class FitLoop:
         )
         if has_other_parts and state.position.steps:
             note("the ranks' parts of the data have changed, so this epoch starts over.")
-            state.position, state.step_in_epoch, state.metrics = (
-                Position(state.position.number),
-                0,
-                None,
-            )
+            state.position, state.step_in_epoch = Position(state.position.number), 0
+            state.metrics = state.unvalidated_logs = None
         state.workers = worker().size
         first = self._next_batch()
         if state.position.steps and not any(exchange.gather(first is not None)):
@@ -179,10 +180,12 @@ class FitLoop:
         self._stepper.reset()
         self._reporter.begin_epoch(state.epoch + 1)
         self._begin_epoch()
-        self._run_steps()
-        logs = self._stepper.combined_logs(state.metrics)
-        replicas.average_statistics(model, self._stepper.rows > 0)
-        logs |= self._validate()
+        logs, state.unvalidated_logs = state.unvalidated_logs, None
+        if logs is None:
+            self._run_steps()
+            logs = self._stepper.combined_logs(state.metrics)
+            replicas.average_statistics(model, self._stepper.rows > 0)
+        logs |= self._validate(logs)
         saves = any(isinstance(each, keras.callbacks.ModelCheckpoint) for each in self._callbacks)
         with self._shards.whole(saves):
             self._hooks.on_epoch_end(state.epoch, logs)
@@ -231,7 +234,9 @@ class FitLoop:
                 self._hooks.on_train_batch_begin(index)
             if self._lockstep.hooks_step_begin:
                 self._agree(Point.STEP_BEGIN)
+            self._whole_steps.begin()
             stepper.take(batch, rows, agreed.rows)
+            self._whole_steps.end()
             epoch_rows += sum(agreed.rows)
             self._count_step(agreed.rows, rows)
             if hooks_end:
@@ -262,26 +267,40 @@ class FitLoop:
         agreed = self._lockstep.agree(point, state.step_in_epoch, rows, due)
         # At the end of the data a checkpoint would have no step to resume with.
         if agreed.interrupt and (any(agreed.rows) or point == Point.EPOCH_END):
-            replicas.average_statistics(self._model, self._stepper.rows > 0)
-            self._shards.join()
-            self._save()
-            raise KeyboardInterrupt
+            self._stop()
         return agreed
 
-    def _validate(self) -> dict[str, Any]:
+    def _stop(self) -> NoReturn:
+        """On all ranks, once they have agreed on an interrupt."""
+        with saving() if self._checkpoints else nullcontext():
+            replicas.average_statistics(self._model, self._stepper.rows > 0)
+            self._shards.join()
+            is_saved = self._save()
+        if is_saved and worker().rank == 0:
+            note(f"the checkpoint is written. The same fit goes on after {place_of(self._state)}.")
+        raise KeyboardInterrupt
+
+    def _validate(self, epoch_logs: dict[str, Any]) -> dict[str, Any]:
         validation = self._plan.validation
         if not (validation and validation.is_due(self._state.epoch + 1)):
             return {}
-        with training(is_batch_job()):  # There, the epoch is worth the wait.
+        try:
             logs = validation.run(self._model, self._hooks, is_first=not self._has_validated)
+        except StoppedInStep:
+            self._state.unvalidated_logs = epoch_logs
+            self._stepper.reset()
+            self._stop()
         self._has_validated = True
         return {f"val_{name}": value for name, value in logs.items()}
 
-    def _save(self) -> None:
-        if self._checkpoints:
+    def _save(self) -> bool:
+        """Returns whether a checkpoint was written."""
+        if not self._checkpoints:
+            return False
+        with saving():
             state = self._state
             self._model.built = True  # Keras never marks a model without `call`.
             replicas.average_statistics(self._model, self._stepper.rows > 0)
             gain = metrics.total_gain(self._model, self._stepper.rows, state.metrics)
             with self._shards.whole(worker().rank == 0):
-                self._checkpoints.save(replace(state, metrics=gain or None), self._callbacks)
+                return self._checkpoints.save(replace(state, metrics=gain or None), self._callbacks)

@@ -21,6 +21,9 @@ _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 def main() -> None:
     folder = Path(os.environ.pop(FOLDER_VARIABLE, sys.argv[1]))
     config = WorkerConfig.read(folder)
+    # MPI's launcher gives rank 0 a pipe that may never end, and nobody writes to.
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
     # MPI cannot be asked yet, as it starts threads. The answer is checked against MPI later.
     rank = next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
     if rank not in config.placements:
@@ -38,7 +41,7 @@ def main() -> None:
     elif os.environ.pop("HVDNB_GUARD", None) is not None:
         os.environ["LD_PRELOAD"] = os.environ["LD_PRELOAD"].partition(":")[2]
     log_to_folder(folder, f"sentinel {rank}")
-    fork_watched_worker(rank, placement.host, folder)
+    fork_watched_worker(rank, placement.host, folder, config.agent if config.rescues else None)
     if config.container:
         arguments = python_command("hvdnb.worker.boot", folder, rank)[1:]
         environment = os.environ | config.container_variables

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
+from hvdnb.worker.rescue.framework_objects import FrameworkObjects
 
 if TYPE_CHECKING:
     from hvdnb.worker.supervisor import Supervisor
@@ -71,6 +72,7 @@ class Backend(ABC):
 
     def __init__(self, setup: RankSetup) -> None:
         self.activity = Activity()
+        self.objects = FrameworkObjects()
         # For the user, in the cluster's status.
         self.notes: list[str] = []
 

@@ -4,12 +4,14 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import EndReason
+from hvdnb.protocol import mpi_leftovers
 from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.protocol.requests import WorkerInfo
@@ -19,6 +21,7 @@ from hvdnb.system.logs import log, log_to_folder
 from hvdnb.system.versions import with_untested_remark
 from hvdnb.worker.assembly import assemble
 from hvdnb.worker.output import OutputPump
+from hvdnb.worker.sentinel import report_mpi_failure
 
 
 def boot(folder: Path, rank: int) -> None:
@@ -72,6 +75,13 @@ def _serve(
         say(Ending(EndReason.FAILED, text))
         signal.pause()
     os.environ.update(config.job_variables)
+    if config.agent:
+        mpi_leftovers.note_own(config.agent)
+
+    def give_up(words: str) -> None:
+        """Never returns. The agent has the variables rescued, and then ends the worker."""
+        report_mpi_failure(f"rank {rank} on {placement.host}", words, files)
+        threading.Event().wait()
 
     def publish(event: Any) -> None:
         engine.publish(supervisor.job.id, event)
@@ -82,6 +92,8 @@ def _serve(
 
     from hvdnb.worker import service
     from hvdnb.worker.engine import Engine
+    from hvdnb.worker.rescue import mpi_aborts
+    from hvdnb.worker.rescue.census import Census
     from hvdnb.worker.shell import Shell
 
     engine, supervisor = Engine.instance(), worker.supervisor
@@ -91,6 +103,10 @@ def _serve(
     def make_service(ipython: Any) -> service.Service:
         shell = Shell(ipython, pump)
         shell.define(names)
+        if config.rescues:
+            worker.census = Census(shell.variables, worker.backend.objects, rank, world.size)
+            supervisor.on_failure = give_up
+            mpi_aborts.delay()
 
         def terminate(*_: object) -> None:
             if not (is_batch_job() and files.is_busy()):

@@ -30,6 +30,10 @@ class ByteCollectives:
         # MPI may still use the buffers of these.
         self._abandoned: list[Any] = []
 
+    @property
+    def is_transferring(self) -> bool:
+        return bool(self._unfinished)
+
     def gather(self, data: bytes) -> list[np.ndarray]:
         """Every rank's bytes."""
         sizes = self._agree(_Kind.GATHER, len(data))
@@ -56,7 +60,8 @@ class ByteCollectives:
             self._abandoned.append((self._comm, self._unfinished))
             self._comm, self._unfinished, self.transfers = self._world.Dup(), [], 0
         while self._unfinished:
-            self._unfinished.pop()[0].Wait()
+            self._unfinished[-1][0].Wait()
+            self._unfinished.pop()
 
     def _agree(self, kind: _Kind, size: int) -> list[int]:
         kinds, sizes = zip(*self.agreement.exchange([kind, size]), strict=True)

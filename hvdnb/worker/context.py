@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import UsageError
 from hvdnb.protocol.events import Event
+from hvdnb.worker.rescue.scattered import Scattered
 
 if TYPE_CHECKING:
     from hvdnb.worker.backend import Backend
+    from hvdnb.worker.rescue.census import Census
     from hvdnb.worker.supervisor import Supervisor
     from hvdnb.worker.timeline import Recording
 
@@ -23,6 +25,10 @@ class SplitState(Protocol):
     is_split: bool
 
     def join(self) -> None: ...
+
+    def start_afresh(self) -> str:
+        """Without the other ranks. Returns a sentence on what is lost."""
+        ...
 
 
 @dataclass
@@ -55,6 +61,13 @@ class Worker:
     # For how long, in all, steps have waited for their batch.
     input_seconds: float = 0.0
     split_state: SplitState | None = None
+    # None where nothing is rescued.
+    census: "Census | None" = None
+    scattered: Scattered = field(default_factory=Scattered)
+    # While a step runs: puts back what it has changed so far.
+    take_back_step: Callable[[], None] | None = None
+    # The names that a recovery could not bring back to this rank, with the reasons.
+    lost: dict[str, str] = field(default_factory=dict)
 
     def waited_for_input(self, began: int, ended: int) -> None:
         """In nanoseconds."""
@@ -62,8 +75,13 @@ class Worker:
         if self.recording:
             self.recording.add_input(began, ended)
 
+    def explain_lost(self, name: str) -> str:
+        reason = self.lost.get(name)
+        return f"{name} was lost when the workers were replaced: {reason}." if reason else ""
+
     def reset(self) -> None:
         self.tasks, self.fitted, self.loops, self.notes = 0, [], {}, set()
+        self.take_back_step = None
         self.jobs += 1
 
     def finish(self, failed: bool) -> None:
@@ -109,11 +127,23 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def training(active: bool = True) -> Iterator[None]:
-    """While active, an interrupt waits briefly for the next agreement."""
+def saving() -> Iterator[None]:
+    """Inside the block, a first interrupt waits however long that takes."""
     job = worker().supervisor.job
-    previous, job.training = job.training, active
+    previous, job.is_saving = job.is_saving, True
     try:
         yield
     finally:
-        job.training, job.activity = previous, ""
+        job.is_saving = previous
+
+
+@contextmanager
+def training(saves: bool = False) -> Iterator[None]:
+    """Inside the block, an interrupt waits for the next agreement: longer, if that saves."""
+    job = worker().supervisor.job
+    previous = job.training, job.saves_at_interrupt
+    job.training, job.saves_at_interrupt = True, saves
+    try:
+        yield
+    finally:
+        (job.training, job.saves_at_interrupt), job.activity = previous, ""

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from hvdnb import serialization
+from hvdnb.config.values import format_size, name_ranks
+from hvdnb.errors import UsageError
 from hvdnb.system.memory_files import MemoryFile
 
 _MPI_PIECE = 1024**3  # MPI counts in 32 bits.
@@ -32,7 +34,7 @@ class Inbox:
     def __init__(self, sizes: Sequence[int] = (), is_for_host: bool = False) -> None:
         self._sizes = sizes
         self.address: MemoryFile | None = None
-        total = sum(map(serialization.padded, sizes))
+        total = _total(sizes)
         if is_for_host and total >= _SMALLEST_SHARED:
             with suppress(OSError):
                 self.data = self._make_shared(total)
@@ -54,21 +56,64 @@ class Inbox:
         return serialization.split(memoryview(own), self._sizes)
 
 
+def make_room(sizes: Sequence[int], rank: int) -> Inbox:
+    """For an upload from the notebook."""
+    serialization.check_memory(_total(sizes), "The workers")
+    try:
+        return Inbox(sizes, is_for_host=rank == 0)
+    except MemoryError:
+        raise _refusal(sizes, [rank]) from None
+
+
 def spread(
     uploaded: Inbox, sizes: Sequence[int], comm: Any, is_first_on_host: bool
 ) -> list[memoryview]:
-    """Gives every rank the parts that rank 0 has in `uploaded`."""
-    inbox = uploaded if comm.rank == 0 else Inbox(sizes, is_first_on_host)
-    if len(inbox.data) < _SMALLEST_SHARED:
-        comm.Bcast(inbox.data)
-        return inbox.parts()
-    addresses = filter(None, comm.allgather(inbox.address))
-    mappings = () if is_first_on_host else (_map_privately(a, len(inbox.data)) for a in addresses)
-    shared = next(filter(None, mappings), None)
-    group = comm.Split(color=int(shared is None))
-    if shared is None:
-        for start in range(0, len(inbox.data), _MPI_PIECE):
+    """Gives every rank the parts that rank 0 has in `uploaded`, or refuses on all ranks."""
+    total = _total(sizes)
+    inbox = uploaded if comm.rank == 0 else None
+    shared = parts = None
+    if is_first_on_host and inbox is None:
+        inbox = _room_if_possible(sizes, is_for_host=True)
+    if total >= _SMALLEST_SHARED:
+        addresses = filter(None, comm.allgather(inbox and inbox.address))
+        mappings = () if is_first_on_host else (_map_privately(a, total) for a in addresses)
+        shared = next(filter(None, mappings), None)
+    if not (is_first_on_host or shared):
+        inbox = _room_if_possible(sizes, is_for_host=False)
+    _agree(comm, sizes, has_room=bool(inbox or shared))
+    group = comm.Split(color=int(shared is None)) if total >= _SMALLEST_SHARED else comm
+    if inbox:
+        for start in range(0, total, _MPI_PIECE):
             group.Bcast(inbox.data[start : start + _MPI_PIECE])
-    group.Free()
-    comm.Barrier()
-    return serialization.split(memoryview(shared), sizes) if shared else inbox.parts()
+        with suppress(MemoryError):
+            parts = inbox.parts()
+    elif shared:
+        parts = serialization.split(memoryview(shared), sizes)
+    if group is not comm:
+        group.Free()
+    _agree(comm, sizes, has_room=parts is not None)  # Also waits until a shared copy is filled.
+    return parts or []
+
+
+def _total(sizes: Sequence[int]) -> int:
+    return sum(map(serialization.padded, sizes))
+
+
+def _room_if_possible(sizes: Sequence[int], is_for_host: bool) -> Inbox | None:
+    with suppress(MemoryError, UsageError):
+        if _total(sizes) >= _SMALLEST_SHARED:
+            serialization.check_memory(_total(sizes), "A worker")
+        return Inbox(sizes, is_for_host)
+    return None
+
+
+def _agree(comm: Any, sizes: Sequence[int], has_room: bool) -> None:
+    if lacking := [rank for rank, has in enumerate(comm.allgather(has_room)) if not has]:
+        raise _refusal(sizes, lacking)
+
+
+def _refusal(sizes: Sequence[int], ranks: list[int]) -> UsageError:
+    return UsageError(
+        f"There is no memory for {format_size(_total(sizes))} on {name_ranks(ranks)}, so nothing "
+        "was changed. Delete variables there, scatter the data, or read it from a file."
+    )

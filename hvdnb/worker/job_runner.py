@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from hvdnb.protocol.events import Finished
 from hvdnb.protocol.requests import Timeline
@@ -32,6 +33,7 @@ class JobRunner:
         worker, supervisor = self._worker, self._worker.supervisor
         worker.reset()
         supervisor.begin(job)
+        supervisor.begin_counting()
         worker.recording = supervisor.record() if is_recorded else None
         failed = False
         try:
@@ -42,7 +44,10 @@ class JobRunner:
             log.info("job %s raised %s", job.id, type(error).__name__)
             if self._before_failure:
                 self._before_failure(error)
-            worker.publish(stacks.describe_failure(error, job.released, job.got_keyboard_interrupt))
+            failure = stacks.describe_failure(error, job.released, job.got_keyboard_interrupt)
+            if lost := worker.explain_lost(failure.undefined_name or ""):
+                failure = replace(failure, report=f"{failure.report}\n{lost}")
+            worker.publish(failure)
         code_ended = time.monotonic_ns()
         worker.finish(failed)
         self.timeline = worker.recording.finish(code_ended) if worker.recording else None

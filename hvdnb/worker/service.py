@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -23,11 +24,12 @@ from hvdnb.serialization import variables
 from hvdnb.system.logs import log
 from hvdnb.worker import stacks
 from hvdnb.worker.context import Worker
-from hvdnb.worker.inbox import Inbox, spread
+from hvdnb.worker.inbox import Inbox, make_room, spread
 from hvdnb.worker.interrupts import call_user_code
 from hvdnb.worker.job_runner import JobRunner
 from hvdnb.worker.output import OutputPump
 from hvdnb.worker.pushed_code import PushedCode
+from hvdnb.worker.rescue.saving import Saving
 from hvdnb.worker.shell import Shell
 from hvdnb.worker.stall_detector import Phase
 from hvdnb.worker.supervisor import JobState
@@ -53,6 +55,8 @@ class Service:
         self._is_first_on_host = info.local_rank == 0 or worker.rank == 0
         self._files = files
         self._inbox = Inbox()
+        self._is_spreading = self._is_halted = False
+        self._saving: Saving | None = None
         self._outbox: list[memoryview] = []
         self._runner = JobRunner(worker, self._log_error)
         self._pushed = PushedCode(shell.namespace)
@@ -78,9 +82,7 @@ class Service:
                 busy = self._idle_since is None
                 return replace(self._info, job=self._worker.supervisor.job.id if busy else None)
             case requests.Where():
-                busy = self._worker.supervisor.job.phase == Phase.RUNNING
-                stack = stacks.main_stack() if busy else "  idle"
-                return requests.Stack(busy, stacks.in_tensorflow(), stack)
+                return self._where()
             case requests.Complete():
                 return requests.Names(self._shell.names_starting_with(request.text))
             case requests.Reaches():
@@ -94,6 +96,15 @@ class Service:
                 recorded, self._runner.timeline = self._runner.timeline, None
                 assert recorded
                 return recorded
+            case requests.RescueState():
+                assert self._saving
+                return self._saving.state
+            case requests.FetchRescued(part=part, offset=start):
+                assert self._saving
+                return self._saving.parts[part][start : start + request.size]
+            case requests.Rescue():
+                self._is_halted |= request.halts
+                self._saving = Saving(self._worker, self._shell, request.halts)
             case requests.FlushLog():
                 self._pump.send()
             case requests.Interrupt():
@@ -102,15 +113,26 @@ class Service:
                 self._upload(request, buffers)
             case requests.Discard():
                 self._discard()
-            case JobRequest():
+            case JobRequest() if not self._is_halted:
                 await self._run_job(request)
         return Done()
+
+    def _where(self) -> requests.Stack:
+        supervisor = self._worker.supervisor
+        busy = supervisor.job.phase == Phase.RUNNING
+        stack = stacks.main_stack() if busy else "  idle"
+        answer = requests.Stack(busy, stacks.in_tensorflow(), stack, supervisor.job.finishes_saving)
+        is_transferring = self._is_spreading or supervisor.is_transferring()
+        if is_transferring and (carried := psutil.net_io_counters()):
+            answer.network_bytes = carried.bytes_sent + carried.bytes_recv
+        return answer
 
     def _interrupt(self, job: str) -> None:
         with self._job_change:
             state = self._worker.supervisor.job
             if state.id == job:
                 state.interrupts += 1
+                state.interrupted_at = time.monotonic()
                 state.changed.set()
             else:
                 self._early_interrupt = job
@@ -119,9 +141,7 @@ class Service:
         self._idle_since = time.monotonic()
         if request.sizes:
             self._discard()
-            total = sum(map(serialization.padded, request.sizes))
-            serialization.check_memory(total, "The workers")
-            self._inbox = Inbox(request.sizes, is_for_host=self._worker.rank == 0)
+            self._inbox = make_room(request.sizes, self._worker.rank)
         room = self._inbox.data[request.offset :]
         if request.shared:
             memory, slot, length = request.shared
@@ -137,20 +157,38 @@ class Service:
         worker, supervisor, job = self._worker, self._worker.supervisor, request.job
         with self._job_change:
             state = supervisor.job = JobState(job, interrupts=self._early_interrupt == job)
-        self._idle_since = None
+        self._idle_since = self._saving = None
         self._files.mark_busy(True)
-        parts = self._take_input(request.sizes)
+        if worker.census:
+            worker.census.begin_job(request.source if isinstance(request, requests.RunCell) else "")
+        self._shell.signal_handlers.restore_interrupt()
+        parts: list[memoryview] = []
+        refusal = None
+        try:
+            parts = self._take_input(request.sizes)
+        except UsageError as error:
+            refusal = error
         self._same_keras = request.same_keras
         self._pump.open(worker.publish)
         is_recorded = isinstance(request, requests.RunCell) and request.timeline
         with self._runner.running(state, is_recorded):
             self._shell.follow_notebook(*request.notebook)
+            if refusal:
+                raise refusal
             if worker.rank in request.ranks:
                 await self._run(request, parts)
+        self._take_census()
         self._pump.close()
         self._idle_since = time.monotonic()
         self._files.mark_busy(False)
         worker.publish(self._runner.finished([part.nbytes for part in self._outbox]))
+
+    def _take_census(self) -> None:
+        self._worker.scattered.check(self._shell.namespace)
+        if self._worker.census:
+            # It fails only when a rank has died, and then the last census has to do.
+            with suppress(RuntimeError):
+                self._worker.census.take_after_job(self._comm.allgather)
 
     def _log_error(self, error: BaseException) -> None:
         is_stop = isinstance(error, KeyboardInterrupt)
@@ -161,9 +199,13 @@ class Service:
         """Input for all ranks has crossed from the notebook once, and goes on by MPI."""
         inbox = self._inbox
         self._discard()
-        if shared_sizes:
+        if not shared_sizes:
+            return inbox.parts()
+        self._is_spreading = True
+        try:
             return spread(inbox, shared_sizes, self._comm, self._is_first_on_host)
-        return inbox.parts()
+        finally:
+            self._is_spreading = False
 
     async def _run(self, request: JobRequest, parts: list[memoryview]) -> None:
         match request:
@@ -172,7 +214,7 @@ class Service:
             case requests.Call():
                 call_user_code(lambda: self._call(parts))
             case requests.Push():
-                call_user_code(lambda: self._pushed.define(serialization.unpack(parts)))
+                call_user_code(lambda: self._push(serialization.unpack(parts), request.is_scatter))
             case requests.Pull(names=names):
                 call_user_code(lambda: self._pull(names))
 
@@ -185,16 +227,27 @@ class Service:
             with suppress(UsageError):
                 self._outbox = call_user_code(lambda: self._pack({"value": value}))
 
+    def _push(self, values: dict[str, Any], is_scatter: bool) -> None:
+        self._pushed.define(values)
+        self._worker.scattered.forget(values)
+        if is_scatter:
+            self._worker.scattered.note(values, values)
+
     def _call(self, parts: list[memoryview]) -> None:
         function, args, kwargs = serialization.unpack(parts)["call"]
         # A function that came by value has a bare scope; there it finds the cells' variables.
         scope = getattr(function, "__globals__", {"__spec__": None})
         if "__spec__" not in scope:
             scope.update(self._shell.namespace | scope)
+            if self._worker.census:
+                self._worker.census.expect_call(function)
         self._outbox = self._pack({"the result": function(*args, **kwargs)})
 
     def _pull(self, names: list[str]) -> None:
         remedy = "Define it in a %%hvd cell first."
+        for name in (name.partition(".")[0] for name in names):
+            if name not in self._shell.namespace and (lost := self._worker.explain_lost(name)):
+                raise UsageError(lost)
         self._outbox = self._pack(
             variables.pick(self._shell.namespace, names, "on the workers", remedy)
         )

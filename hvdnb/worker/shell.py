@@ -4,7 +4,7 @@ import asyncio
 import builtins
 import functools
 import os
-import signal
+import re
 import socket
 import sys
 from contextlib import suppress
@@ -16,13 +16,16 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
 from jupyter_client.jsonutil import json_default
 
+from hvdnb.errors import UsageError
 from hvdnb.internals.jupyter import IPYTHON
 from hvdnb.serialization.import_path import ImportPath
 from hvdnb.worker import interrupts, stacks
 from hvdnb.worker.context import note, worker
 from hvdnb.worker.output import OutputPump
+from hvdnb.worker.signal_handlers import SignalHandlers
 from hvdnb.worker.synced_files import on_this_host
 
+_IPYTHONS = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_exit_code|__\w+__")
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -69,7 +72,10 @@ class Shell:
         self._notebook_folder = os.getcwd()
         self._missing_folder: str | None = None
         self._notebook_reloads = False
-        self._import_path = ImportPath()
+        self.import_path = ImportPath()
+        # Those that cells have imported, such as `matplotlib.pyplot`.
+        self.dotted_names: set[str] = set()
+        self._given: dict[str, Any] = {}
         self.namespace = ipython.user_ns
         self._hook = ipython.displayhook = _ResultHook(shell=ipython, cache_size=0)
         ipython.display_trap.hook = self._hook
@@ -78,12 +84,24 @@ class Shell:
         ipython.set_hook("show_in_pager", _print_page, 0)
         for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
             IPYTHON.patch(ipython, name, self._keep_error)
-        signal.signal(signal.SIGINT, self._interrupt)
+        IPYTHON.patch(ipython, "ask_exit", _refuse_exit)
+        self.signal_handlers = SignalHandlers(self._interrupt)
 
     def define(self, names: dict[str, Any]) -> None:
         """As built-ins too, so that functions sent from the notebook see them."""
         vars(builtins).update(names)
         self.namespace.update(names)
+        self._given = dict(self.namespace)
+
+    def variables(self) -> dict[str, Any]:
+        """What cells and pushes have defined."""
+        return {
+            name: value
+            for name, value in list(self.namespace.items())
+            if not (
+                (name in self._given and self._given[name] is value) or _IPYTHONS.fullmatch(name)
+            )
+        }
 
     def names_starting_with(self, text: str) -> list[str]:
         """Variables, or after a dot attributes. Private ones only when they are asked for."""
@@ -102,7 +120,7 @@ class Shell:
         if worker().spec.sync:
             folder, import_path = on_this_host(folder), list(map(on_this_host, import_path))
         self._follow_folder(folder)
-        self._import_path.follow(import_path)
+        self.import_path.follow(import_path)
         if reloads != self._notebook_reloads:
             self._notebook_reloads = reloads
             if "autoreload" not in self._ipython.magics_manager.magics["line"]:
@@ -130,6 +148,8 @@ class Shell:
         code = ipython.transform_cell(source)
         filename = ipython.compile.get_code_name(source, code, ipython.execution_count)
         stacks.CELL_NAMES[filename] = name
+        for line in re.findall(r"\bimport .*", code):
+            self.dotted_names.update(re.findall(r"\w+(?:\.\w+)+", line))
         self._hook.show = show and not _ends_in_semicolon(code)
         self._shown_errors.clear()
         cell = asyncio.ensure_future(ipython.run_cell_async(source, transformed_cell=code))
@@ -168,6 +188,13 @@ def _ends_in_semicolon(code: str) -> bool:
     with suppress(Exception):  # Code that cannot be read fails with a better message when run.
         return ";" in code and bool(DisplayHook.semicolon_at_end_of_expression(code))
     return False
+
+
+def _refuse_exit() -> None:
+    raise UsageError(
+        "exit() and quit() would end the workers with their variables. To leave a cell early, "
+        "raise an error. %hvd stop ends the workers."
+    )
 
 
 def _print_page(_shell: Any, data: Any, *_: Any, **__: Any) -> None:

@@ -51,6 +51,8 @@ class RankState(NamedTuple):
     # The counts of its `ByteCollectives`.
     byte_agreements: int = 0
     transfers: int = 0
+    # Whether it takes part in writing a checkpoint.
+    saving: int = 0
 
 
 @dataclass
@@ -78,7 +80,7 @@ class StallDetector:
         self._signal_at = float("inf")
         self._scene: list[tuple[int, int]] = []
         self._scene_since = 0.0
-        self._computed_at = 0.0
+        self._computed_at = self._saved_at = 0.0
 
     def decide(self, reports: Sequence[RankState]) -> Decision:
         now = reports[0].clock_ms / 1000
@@ -111,7 +113,10 @@ class StallDetector:
         if self.interrupted_at is not None:
             insists = any(report.interrupts > 1 for report in reports)
             training = any(report.training for report in reports)
-            if training and not insists and now < self.interrupted_at + self._step_seconds:
+            if saving := any(report.saving for report in reports):
+                self._saved_at = now
+            due_at = max(self.interrupted_at, self._saved_at) + self._step_seconds
+            if (training or saving) and not insists and now < due_at:
                 # A rank that has heard of the interrupt goes no further until this is settled.
                 all_heard = all(report.interrupts for report in reports)
                 furthest = max(report.loop_steps for report in reports)

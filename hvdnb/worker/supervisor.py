@@ -22,12 +22,14 @@ from hvdnb.protocol.events import Event, Stalled, WaitingFor
 from hvdnb.system.logs import log
 from hvdnb.worker import stacks
 from hvdnb.worker.agreement import Agreement, Released
-from hvdnb.worker.backend import Backend, Ranks
+from hvdnb.worker.backend import Activity, Backend, Ranks
 from hvdnb.worker.byte_collectives import ByteCollectives
 from hvdnb.worker.stall_detector import Phase, RankState, StallDetector
 from hvdnb.worker.timeline import Recording
 
 _ROUND_SECONDS = 0.1
+# For this long an interrupt waits for the end of a step, where a checkpoint can be written.
+_STEP_SECONDS = 60.0
 
 
 @dataclass
@@ -49,6 +51,9 @@ class JobState:
     # Libraries turn an interrupt into all sorts of errors, so its class is not enough.
     got_keyboard_interrupt: bool = False
     training: bool = False
+    is_saving: bool = False
+    saves_at_interrupt: bool = False
+    interrupted_at: float = -_STEP_SECONDS
     loop_steps: int = 0
     last_loop_step: int | None = None
     # Whether this rank ended with a part of an optimizer's state. Once it is over: any rank.
@@ -59,6 +64,25 @@ class JobState:
     ready: threading.Event = field(default_factory=threading.Event)
     changed: threading.Event = field(default_factory=threading.Event)
     over: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def finishes_saving(self) -> bool:
+        """A checkpoint is written to its end, unless the user insists or a rank has failed."""
+        is_due = self.saves_at_interrupt and time.monotonic() < self.interrupted_at + _STEP_SECONDS
+        return (self.is_saving or is_due) and self.interrupts < 2 and not self.released
+
+
+class _CpuMeter:
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._last = (0.0, 0.0)
+
+    def is_computing(self) -> bool:
+        """Whether threads other than the collectives' and this one have used a tenth of a core."""
+        now = time.monotonic()
+        used = time.process_time() - time.thread_time() - self._activity.cpu_seconds()
+        (then, before), self._last = self._last, (now, used)
+        return used - before > 0.1 * (now - then)
 
 
 class Supervisor:
@@ -71,7 +95,11 @@ class Supervisor:
         self._jobs: queue.Queue[JobState] = queue.Queue()
         self._last_progress = 0
         self._last_communicated = 0.0
-        self._last_cpu = (0.0, 0.0)
+        self._cpu, self._cpu_for_rescue = _CpuMeter(self._activity), _CpuMeter(self._activity)
+        self._count_at_begin = 0
+        self._waits_between_steps = False
+        # Is told why the supervisor cannot go on. If this returns, the worker ends.
+        self.on_failure: Callable[[str], None] = lambda _: None
         self.job = JobState("", phase=Phase.DONE)
         self.agreement = Agreement(world.Dup(), lambda: self.job.released)
         self.collectives = ByteCollectives(world, lambda: self.job.released)
@@ -104,6 +132,29 @@ class Supervisor:
         """For how long, in all, this rank has waited for others."""
         return self._activity.waited_seconds() + sum(a.waited_seconds for a in self._agreements)
 
+    def begin_counting(self) -> None:
+        self._count_at_begin = self._activity.queue_counts()[0]
+
+    def has_communicated(self) -> bool:
+        """Whether the framework's collectives have been used since `begin_counting`."""
+        count = self._activity.queue_counts()[0]
+        return count > self._count_at_begin or not self._activity.is_complete or self.job.training
+
+    def is_blocked(self) -> bool:
+        """Whether the main thread waits for other ranks, and nothing was computed since the last
+        call."""
+        entered, left = self._activity.queue_counts()
+        is_computing = self._cpu_for_rescue.is_computing()
+        if self._waits_between_steps or any(each.waiting for each in self._agreements):
+            return True
+        return (entered > left or self._activity.may_be_waiting()) and not is_computing
+
+    def is_transferring(self) -> bool:
+        """Whether all ranks have come to a collective, and its data is on the way."""
+        before = self._activity.communicated_seconds()
+        is_inside = self._activity.communicated_seconds() > before or self._activity.in_flight() > 0
+        return is_inside or self.collectives.is_transferring
+
     def wait_until_idle(self) -> None:
         """The back end ends a job a moment after `end` has returned."""
         self._jobs.join()
@@ -116,7 +167,11 @@ class Supervisor:
         job = self.job
         job.loop_steps += 1  # Before the check, as a report reads the two the other way round.
         while job.interrupts and job.last_loop_step is None and not job.released:
-            time.sleep(0.002)
+            self._waits_between_steps = True
+            try:
+                time.sleep(0.002)
+            finally:
+                self._waits_between_steps = False
         if job.interrupts and job.loop_steps > (job.last_loop_step or 0):
             raise KeyboardInterrupt
 
@@ -142,6 +197,7 @@ class Supervisor:
         except BaseException:
             # Without its supervisor a worker would hang all others; its death is reported.
             os.write(2, traceback.format_exc().encode())
+            self.on_failure(traceback.format_exc().splitlines()[-1])
             os._exit(70)
 
     def _supervise(self, job: JobState) -> None:
@@ -214,9 +270,9 @@ class Supervisor:
             elif any(agreement.waiting for agreement in self._agreements):
                 phase = Phase.WAITING
             elif entered > left and not is_transferring:
-                phase, computing = Phase.WAITING, self._is_computing()
+                phase, computing = Phase.WAITING, self._cpu.is_computing()
             elif progress == self._last_progress and self._activity.may_be_waiting():
-                phase = Phase.RUNNING if self._is_computing() else Phase.MAYBE_WAITING
+                phase = Phase.RUNNING if self._cpu.is_computing() else Phase.MAYBE_WAITING
         self._last_progress = progress
         if phase == Phase.MAYBE_WAITING:
             progress += stacks.main_thread_cpu_ns()  # It stands still while a call blocks.
@@ -226,6 +282,7 @@ class Supervisor:
             progress=progress,
             computing=computing,
             training=job.training,
+            saving=job.finishes_saving,
             # A batch job hears of its end from several sides, which is not insisting.
             interrupts=min(job.interrupts, 1) if is_batch_job() else job.interrupts,
             agreements=self.agreement.count,
@@ -234,13 +291,6 @@ class Supervisor:
             byte_agreements=self.collectives.agreement.count,
             transfers=self.collectives.transfers,
         )
-
-    def _is_computing(self) -> bool:
-        """Whether threads other than the collectives' and this one have used a tenth of a core."""
-        now = time.monotonic()
-        used = time.process_time() - time.thread_time() - self._activity.cpu_seconds()
-        (then, before), self._last_cpu = self._last_cpu, (now, used)
-        return used - before > 0.1 * (now - then)
 
     def _swap(self, job: JobState, report: RankState) -> list[RankState]:
         row = array("q", report)

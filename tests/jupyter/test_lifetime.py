@@ -67,7 +67,7 @@ def test_other_options_replace_the_workers_and_stop_ends_them(new_kernel, tmp_pa
     kernel = new_kernel()
     kernel.ok("%hvd start -n 1 --framework none --name one")
     old = registry.find("one").folder
-    assert "variables are lost" in kernel.ok("%hvd start -n 1 --framework none --name two").text
+    assert "`%hvd resize N`" in kernel.ok("%hvd start -n 1 --framework none --name two").text
     new = registry.find("two").folder
     kernel.ok("%%hvd\nfile = open('open.txt', 'w'); file.write('unflushed')")
     kernel.ok("%hvd stop")

@@ -69,6 +69,12 @@ class Notebook(Kernel):
         assert "keep their variables" in self.run(cell, interrupt_after=1).error
         assert self.on_workers("float(hvd.allreduce(t * (r + 1), op=hvd.Sum)[0])") == [3, 3]
 
+    def assert_model_is_back(self):
+        """That of the quickstart, after a recovery."""
+        for rank, (r, weights) in enumerate(self.on_workers("r, model.get_weights()")):
+            assert r == rank
+            assert_same_weights(weights, self.result("model.get_weights()"))
+
     def assert_nothing_is_left(self, seconds=3):
         def leftovers():
             found = [process for name in NODES for process in self.hosts.processes(name)]

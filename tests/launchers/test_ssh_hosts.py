@@ -48,6 +48,8 @@ def test_the_quickstart_faults_and_a_death(notebook, ssh, local_weights):
     error = notebook.run("%%hvd\nif r == 1: os.kill(os.getpid(), 9)\nhvd.allreduce(t)").error
     assert "Rank 1 on node2 was killed by signal 9" in error
     assert "said by 1" in notebook.ok("%hvd logs --rank 1").text
+    notebook.ok("%hvd recover")
+    notebook.assert_model_is_back()
 
 
 def test_a_late_host_is_placed_in_its_own_cpuset_and_named_when_lost(notebook, hosts, ssh):

@@ -142,6 +142,9 @@ class Hosts:
         script = 'tc qdisc replace dev eth0 root tbf rate "$rate" burst 128kb latency 100ms'
         _configure(self._hosts[name], script, rate=rate)
 
+    def lift_limit(self, name):
+        _configure(self._hosts[name], "tc qdisc delete dev eth0 root || true")
+
     def start_sshd(self, name, cpus=None):
         """Replaces the one that runs, if any. Its sessions inherit `cpus` as their affinity."""
         self.stop_sshd(name)

@@ -1,5 +1,7 @@
 import os
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -108,9 +110,9 @@ def test_a_raw_mpi_call_is_ended_by_a_restart(plain, capsys):
     old = folder_of(plain)
     with pytest.raises(ClusterError) as caught:
         plain.run("from mpi4py import MPI\nif r: raise KeyError('k')\nMPI.COMM_WORLD.Barrier()")
-    assert "KeyError" in str(caught.value) and "variables were lost" in str(caught.value)
+    assert "KeyError" in str(caught.value) and "were restarted" in str(caught.value)
     assert "rank 0 cannot be interrupted yet. In 3 s" in capsys.readouterr().err
-    assert plain.run("'kept' in dir(), hvd.size()") == [(False, 2)] * 2
+    assert plain.run("kept, r") == [("kept", 0), ("kept", 1)]
     assert not processes_of(old)
 
 
@@ -123,7 +125,8 @@ next(iter(slow.prefetch(1).with_options(options)))
 """
     with pytest.raises(hvdnb.CellError, match="KeyError"):
         cluster.run(source)
-    assert "In 21 s" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert said.index("KeyError: 'k'") < said.index("In 21 s")  # Long before the cell ends.
     assert_healthy(cluster)
 
 
@@ -134,7 +137,7 @@ def test_a_native_loop_is_located_and_ended_by_a_restart(cluster):
     cluster.interrupt()
     with pytest.raises(ClusterError, match=r"rank 1 could not be interrupted within 6 s"):
         cluster.wait()
-    assert cluster.run("hvd.rank()") == [0, 1]
+    assert cluster.run("r, kept") == [(0, "kept"), (1, "kept")]
 
 
 @pytest.mark.parametrize(
@@ -176,6 +179,18 @@ def test_the_memory_limit_is_named(cluster, memory_limit):
     (memory_limit / "cgroup.procs").write_text(str(worker))
     with pytest.raises(ClusterError, match=r"Rank 1 on .*SIGKILL.*memory limit"):
         cluster.run("if r: np.ones(10**9)\nhvd.allreduce(t)")
+    assert cluster.recover().run("r, kept") == [(0, "kept"), (1, "kept")]
+
+
+@pytest.mark.system
+def test_the_memory_limit_of_another_process_is_not_blamed(plain, memory_limit):
+    glutton = (
+        f"import os; open('{memory_limit}/cgroup.procs', 'w').write(str(os.getpid())); b'x' * 10**9"
+    )
+    assert subprocess.run([sys.executable, "-c", glutton]).returncode == -9
+    with pytest.raises(ClusterError, match="SIGKILL") as caught:
+        plain.run("if r: os.kill(os.getpid(), 9)\nhvd.allgather_object(0)")
+    assert "memory" not in str(caught.value)
 
 
 @pytest.mark.parametrize("seconds", [0.05, 2.0])

@@ -6,6 +6,7 @@ from typing import Any
 from hvdnb.backends.horovod_tf import gradient_path, horovod_names, tensorflow_setup, uncounted
 from hvdnb.backends.horovod_tf.activity import HorovodActivity
 from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
+from hvdnb.backends.horovod_tf.rescue import TensorFlowObjects
 from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
 from hvdnb.errors import SetupError
 from hvdnb.internals.horovod import HOROVOD
@@ -21,6 +22,7 @@ class HorovodBackend(Backend):
         super().__init__(setup)
         HOROVOD.check()
         self._setup = setup
+        self.objects = TensorFlowObjects()
         self._has_strategy = setup.spec.strategy == "tf"
         activity = self.activity = HorovodActivity(self._has_strategy)
         self._runtime = Runtime(setup.world.Dup(), activity, setup.our_cycle_time)

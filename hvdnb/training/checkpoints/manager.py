@@ -190,8 +190,8 @@ class Checkpoints:
         """Rank 0's answer counts, since clocks differ."""
         return self._schedule.is_due(state, epoch_ended)
 
-    def save(self, state: FitState, callbacks: Sequence[Any]) -> None:
-        """Writes nothing of a fit that has gone NaN."""
+    def save(self, state: FitState, callbacks: Sequence[Any]) -> bool:
+        """Returns False for a fit that has gone NaN, of which nothing is written."""
         bad = list(filter(None, exchange.gather(self._health.what_is_nan(state.history))))
         if bad:
             self._report_nan(bad[0], f"by {place_of(state)}")
@@ -200,6 +200,7 @@ class Checkpoints:
             once(lambda: self._write(state, callbacks, loose), per="cluster")
             self._said_nan = False
         self._schedule.count_from(state)
+        return not bad
 
     def _write(self, state: FitState, callbacks: Sequence[Any], loose: list[Any]) -> None:
         assert self._run

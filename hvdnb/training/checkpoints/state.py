@@ -23,6 +23,8 @@ class FitState:
     metrics: list[Any] | None = None
     history: dict[str, list[Any]] = field(default_factory=dict)
     history_epochs: list[int] = field(default_factory=list)
+    # The logs of an epoch whose steps are done, and whose validation was interrupted.
+    unvalidated_logs: dict[str, Any] | None = None
 
 
 def from_saved(saved: dict[str, Any]) -> FitState:

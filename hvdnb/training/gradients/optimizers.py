@@ -8,6 +8,7 @@ reducer, so that a saved or pulled model is plain Keras.
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -16,10 +17,11 @@ import tensorflow as tf
 
 from hvdnb.errors import UsageError
 from hvdnb.internals.keras import KERAS
-from hvdnb.training.gradients import fused_updates, tapes
-from hvdnb.training.gradients.reduction import Reducer
+from hvdnb.training.gradients import fused_updates, replicated, tapes
+from hvdnb.training.gradients.reduction import Reducer, after
 from hvdnb.training.model_state import attributes
 from hvdnb.training.step.tracing import current_step, current_trial, replace_method
+from hvdnb.worker import interrupts
 from hvdnb.worker.context import note
 
 IS_KERAS_2 = keras.__name__ == "tf_keras"
@@ -83,7 +85,7 @@ def is_built(optimizer: Any) -> bool:
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
     if not is_built(optimizer):
-        with tf.init_scope():
+        with interrupts.postponed(), tf.init_scope():  # Half built, it would stay so.
             (getattr(optimizer, "build", None) or optimizer._create_all_weights)(list(variables))
 
 
@@ -98,8 +100,31 @@ def apply_unreduced(optimizer: Any, gradients: Sequence[Any], variables: Sequenc
 def _update(optimizer: Any, gradients: list, variables: list, apply: Callable[[list], Any]) -> Any:
     step = current_step()
     reducer = reducer_of(optimizer) or (step.reducer if step else None)
-    if reducer is None or getattr(_applying, "now", False) or not gradients:
+    if getattr(_applying, "now", False) or not gradients:
         return apply(gradients)
+    # An eager update that is interrupted would leave some weights a step behind.
+    with interrupts.postponed() if tf.executing_eagerly() else nullcontext():
+        if reducer is None:
+            return _update_alone(optimizer, gradients, variables, apply)
+        replicated.note_update(variables, is_shared=False)
+        replicated.note_update(reducer.shared_by_all(variables), is_shared=True)
+        _update_together(optimizer, reducer, gradients, variables, apply)
+    return None
+
+
+def _update_alone(optimizer: Any, gradients: list, variables: list, apply: Callable) -> Any:
+    """A tape may have combined the gradients already."""
+    if hasattr(optimizer, "inner_optimizer"):  # This update comes here again, from the inner one.
+        return apply(gradients)
+    is_shared = replicated.take_combined(variables)
+    replicated.note_update(variables, is_shared)
+    return after(gradients, apply) if is_shared else apply(gradients)
+
+
+def _update_together(
+    optimizer: Any, reducer: Reducer, gradients: list, variables: list, apply: Callable
+) -> None:
+    step = current_step()
     trial = current_trial()
     if trial:
         trial.on_optimizer(optimizer)
@@ -112,7 +137,7 @@ def _update(optimizer: Any, gradients: list, variables: list, apply: Callable[[l
     build(optimizer, variables)
     if step and step.deferred is not None:
         step.deferred.append((gradients, variables))
-        return None
+        return
     _applying.now = True
     try:
         if sharded := vars(optimizer).get("_hvdnb_sharded"):
@@ -121,7 +146,6 @@ def _update(optimizer: Any, gradients: list, variables: list, apply: Callable[[l
             reducer.update(gradients, variables, observed)
     finally:
         _applying.now = False
-    return None
 
 
 def _hook_apply(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -188,17 +212,22 @@ def distribute(optimizer: Any, reducer: Reducer) -> Any:
     return optimizer
 
 
-def _copy(optimizer: Any) -> Any:
-    if isinstance(optimizer, str):
-        return keras.optimizers.get(optimizer)
-    if not isinstance(optimizer, _BASES):
-        raise UsageError(f"{optimizer!r} is not a Keras optimizer. Use keras.optimizers.Adam(...).")
+def unbuilt_copy(optimizer: Any) -> Any:
     config = optimizer.get_config()
     rate = vars(optimizer).get("_learning_rate")
     if callable(rate):  # A schedule from a cell cannot be found again by its name.
         config["learning_rate"] = rate
     copy = type(optimizer).from_config(config)
     vars(copy).update({k: v for k, v in vars(optimizer).items() if k.startswith("_exclude_from")})
+    return copy
+
+
+def _copy(optimizer: Any) -> Any:
+    if isinstance(optimizer, str):
+        return keras.optimizers.get(optimizer)
+    if not isinstance(optimizer, _BASES):
+        raise UsageError(f"{optimizer!r} is not a Keras optimizer. Use keras.optimizers.Adam(...).")
+    copy = unbuilt_copy(optimizer)
     if is_built(optimizer) and not IS_KERAS_2:
         build(copy, optimizer._trainable_variables)
         for variable, source in zip(copy.variables, optimizer.variables, strict=True):
@@ -317,6 +346,7 @@ class DistributedGradientTape:
         with tapes.own_gradients():
             gradients = self._tape.gradient(target, sources, *args, **kwargs)
         reduced = self._reducer.reduce(tf.nest.flatten(gradients), tf.nest.flatten(sources))
+        replicated.note_combined(self._reducer.shared_by_all(tf.nest.flatten(sources)))
         return tf.nest.pack_sequence_as(gradients, reduced)
 
 

@@ -75,6 +75,13 @@ class Reducer:
     def keep_local(self, variables: Iterable[Any]) -> None:
         self.local_variables |= {variable_key(variable): variable for variable in variables}
 
+    def shared_by_all(self, variables: Iterable[Any]) -> list[Any]:
+        """Those for which every rank gets the same gradient."""
+        ranks = self.process_set.ranks
+        if self.process_set.process_set_id != 0 and len(ranks or ()) < worker().size:
+            return []
+        return [each for each in variables if variable_key(each) not in self.local_variables]
+
     def forget_passes(self) -> None:
         """After a broken-off fit, the ranks may have counted different numbers of passes."""
         for variable in [*self._sums.values(), self._passes] if self._sums else []:
@@ -262,10 +269,10 @@ def _put_back(gradient: Any, part: Any, total: Any) -> Any:
     return tf.IndexedSlices(total, gradient.indices, gradient.dense_shape)
 
 
-def after(gradients: list[Any], apply: Callable[[list], Any]) -> None:
+def after(gradients: list[Any], apply: Callable[[list], Any]) -> Any:
     # If the reduction fails, not even the step counter may move.
     with tf.control_dependencies(_tensors_of(gradients)):
-        apply(gradients)
+        return apply(gradients)
 
 
 def _tensors_of(gradients: Sequence[Any]) -> list[Any]:

@@ -20,6 +20,8 @@ from hvdnb.training.keras.callbacks import BroadcastGlobalVariablesCallback, Log
 from hvdnb.training.lockstep import Lockstep, Point
 from hvdnb.training.model_state import replicas
 from hvdnb.training.step import random_draws
+from hvdnb.training.step.steps import forget_traces
+from hvdnb.training.step.whole_steps import WholeSteps
 from hvdnb.training.step.xla import note_xla_off
 from hvdnb.worker.context import note, training, worker
 from hvdnb.worker.progress import Reporter
@@ -43,6 +45,11 @@ class _Guard(keras.callbacks.Callback):
         self._process_set = process_set
         self._epoch = self._steps = 0
 
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._whole_steps = WholeSteps(self.model)
+        if len(self._process_set.ranks) == worker().size:
+            replicas.before_training(self.model)
+
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch, self._steps = epoch + 1, 0
 
@@ -50,8 +57,10 @@ class _Guard(keras.callbacks.Callback):
         self._lockstep.describe(f"in step {batch + 1} of epoch {self._epoch}")
         if batch == 0 or self._lockstep.hooks_step_begin:  # After on_epoch_begin, too.
             self._agree(Point.STEP_BEGIN)
+        self._whole_steps.begin()
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        self._whole_steps.end()
         self._agree(Point.STEP_END)
         self._steps = batch + 1
 
@@ -77,6 +86,7 @@ class _Progress(keras.callbacks.Callback):
         self._title = title
         self._reporter = Reporter(title, verbose, None)
         self._earlier_samples = 0
+        self.has_stepped = False
         hooks = {"fit": "train", "evaluate": "test", "predict": "predict"}[title]
         setattr(self, f"on_{hooks}_batch_end", self._on_step)
         setattr(self, f"on_{hooks}_end", lambda logs=None: self._reporter.report(logs, done=True))
@@ -94,7 +104,7 @@ class _Progress(keras.callbacks.Callback):
 
     def _on_step(self, batch: int, logs: Logs = None) -> None:
         reporter = self._reporter
-        reporter.step = batch + 1
+        reporter.step, self.has_stepped = batch + 1, True
         if self._title == "predict":
             reporter.samples += tf.nest.flatten((logs or {})["outputs"])[0].shape[0] or 0
             logs = None
@@ -125,7 +135,12 @@ def _with_progress(method: Callable[..., Any], run: Callable[..., Any]) -> Calla
             call.arguments["callbacks"] = [*callbacks, progress]
             return method(*call.args, **call.kwargs)
 
-        return run(args[0], callback_rules.as_list(callbacks), proceed)
+        try:
+            return run(args[0], callback_rules.as_list(callbacks), proceed)
+        except KeyboardInterrupt:
+            if not progress.has_stepped:  # Only a function's first trace may make variables.
+                forget_traces(args[0])
+            raise
 
     return wrapper
 

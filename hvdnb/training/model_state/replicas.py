@@ -14,6 +14,7 @@ from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.internals.keras import all_layers
 from hvdnb.training import process_sets, settings
 from hvdnb.training.data import hashing
+from hvdnb.training.gradients import replicated
 from hvdnb.training.gradients.optimizers import (
     IS_KERAS_2,
     IS_SPLIT,
@@ -121,6 +122,14 @@ def broadcast_model(
         variables += [v for v in optimizer_variables(optimizer) if not v.name.startswith(own_slots)]
     changed = [variables[position] for position in _differing(variables, process_set)]
     broadcast_variables(changed, root, process_set)
+
+
+def before_training(model: Any) -> None:
+    """On all ranks, so that one that dies in the fit can be given what the cell has made so far."""
+    trained = [weight for weight in shared_weights(model) if weight.trainable]
+    replicated.note_update(trained, is_shared=True)  # A trace from an earlier fit does not.
+    if census := worker().census:
+        census.take_before_training(exchange.gather)
 
 
 def seed_states(model: Any) -> list[Any]:

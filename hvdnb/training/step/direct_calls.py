@@ -14,13 +14,16 @@ class DirectCalls:
         self._form: Any = None
         self._trace: Any = None
         self._captures: list[Any] = []
+        self.has_run = False
 
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Any] = []
         form = _form(arguments, tensors)
         if form is None or form != self._form or tf.config.functions_run_eagerly():
-            self._form, self._trace = form, None
-            return self._function(*arguments)
+            self._form = self._trace = None
+            result = self._function(*arguments)
+            self._form, self.has_run = form, True
+            return result
         if self._trace is None:
             trace = self._function.get_concrete_function(*arguments)
             # A callable capture has to be read anew at each call.

@@ -169,7 +169,7 @@ def traced(model: Any, function: StepFunction) -> StepFunction:
     counts an output's own loss once per batch instead of once per row."""
     if model.run_eagerly:
         return function
-    by_rows: dict[int | None, StepFunction] = {}
+    by_rows: dict[int | None, DirectCalls] = {}
 
     def call(batch: Any, *more: Any) -> Any:
         rows: int | None = batch_rows(batch)
@@ -179,6 +179,11 @@ def traced(model: Any, function: StepFunction) -> StepFunction:
             # A partial of its own keeps TensorFlow from warning of these traces as repeats.
             graph = tf.function(partial(function), reduce_retracing=True)
             by_rows[rows] = DirectCalls(graph)
-        return by_rows[rows](batch, *more)
+        try:
+            return by_rows[rows](batch, *more)
+        except BaseException:
+            if not by_rows[rows].has_run:  # Only a function's first trace may make variables.
+                del by_rows[rows]
+            raise
 
     return call

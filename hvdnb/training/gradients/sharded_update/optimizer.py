@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hvdnb.errors import UsageError
 from hvdnb.training.gradients import buckets
-from hvdnb.training.gradients.optimizers import IS_SPLIT
+from hvdnb.training.gradients.optimizers import IS_SPLIT, unbuilt_copy
 from hvdnb.training.gradients.reduction import Reducer, after, variable_key
 from hvdnb.training.gradients.sharded_update import rows
 from hvdnb.training.gradients.sharded_update.slots import Slot
@@ -87,6 +87,17 @@ class ShardedOptimizer:
     def detach(self) -> None:
         for name in self._overrides:
             vars(self._optimizer).pop(name, None)
+
+    def start_afresh(self) -> None:
+        """Makes the state whole and new, without the other ranks."""
+        optimizer = self._optimizer
+        for slot in self.slots:
+            slot.reset()
+        self.detach()
+        fresh = unbuilt_copy(optimizer)
+        fresh.build(optimizer._trainable_variables)
+        for variable, first in zip(optimizer.variables, fresh.variables, strict=True):
+            variable.assign(first)
 
     def split(self) -> None:
         for slot in self.slots:

@@ -61,6 +61,15 @@ class Shards:
             optimizer.detach()
         self.is_split = False
 
+    def start_afresh(self) -> str:
+        for optimizer in self._optimizers:
+            optimizer.start_afresh()
+        self.is_split = False
+        return (
+            f"LOST: the state of the optimizer of {self._model.name!r}, which was split among the "
+            "ranks (shard_optimizer=True). It starts afresh, at step 0."
+        )
+
     @contextmanager
     def whole(self, is_wanted_here: bool = True) -> Iterator[None]:
         """Inside the block, the ranks that want it hold all the state."""

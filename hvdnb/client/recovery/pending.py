@@ -1,0 +1,54 @@
+"""The rescue that a `Cluster` has still to bring back."""
+
+import time
+
+from hvdnb.client.recovery.plan import make_plan
+from hvdnb.client.recovery.restoration import CallOnEach, Restoration
+from hvdnb.client.recovery.sent_values import SentValues
+from hvdnb.client.recovery.store import Store
+from hvdnb.client.recovery.table import describe
+from hvdnb.client.registry import Record
+
+_POLL_SECONDS = 0.05
+
+
+class PendingRescue:
+    """At most one. It passes from cluster to cluster when a start line replaces the workers."""
+
+    def __init__(self) -> None:
+        self.sent = SentValues()
+        self._store: Store | None = None
+        # After a restoration that broke off, the workers have only a part of what is stored.
+        self.is_half_restored = False
+
+    def exists(self) -> bool:
+        return self._store is not None and self._store.exists()
+
+    def take_from(self, record: Record) -> None:
+        """Waits for the rescue of these workers, if one is under way."""
+        while record.state().is_rescuing and not record.ending():
+            time.sleep(_POLL_SECONDS)
+        store = Store(record.folder)
+        if not store.exists() or (self._store and self._store.folder == store.folder):
+            return
+        if self.is_half_restored and self.exists():
+            store.remove()
+        else:
+            self.discard()
+            self._store = store
+
+    def discard(self) -> None:
+        if self._store:
+            self._store.remove()
+        self._store, self.is_half_restored = None, False
+
+    def restore(self, size: int, call: CallOnEach, defined: set[str]) -> str:
+        """Leaves out the names that the workers have `defined` since. Returns the table."""
+        assert self._store
+        contents = self._store.contents()
+        newer = set() if self.is_half_restored else defined
+        plan = make_plan(contents, size, self.sent, newer)
+        self.is_half_restored = True
+        Restoration(self._store, contents, plan, self.sent, call).run()
+        self.discard()
+        return describe(contents, plan)
