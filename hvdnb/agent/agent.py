@@ -22,7 +22,7 @@ from hvdnb.agent.usage import Meter
 from hvdnb.config.batch_mode import SAVE_SECONDS, is_batch_job
 from hvdnb.errors import EndReason, HvdnbError
 from hvdnb.placement.claims import Claims, with_claims
-from hvdnb.protocol import codec, mpi_leftovers
+from hvdnb.protocol import codec, leftovers
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
 from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending
 from hvdnb.protocol.rank_files import RankFiles
@@ -81,6 +81,8 @@ class Agent:
     @contextmanager
     def _tidy_folder(self, shared: Path | None) -> Iterator[Path]:
         folder = shared or make_host_folder()
+        if not shared:
+            leftovers.note(ProcessId.of(os.getpid()), [str(folder)])
         try:
             yield folder
         except _Leaving as leaving:
@@ -111,10 +113,10 @@ class Agent:
                 child.wait(_EXIT_SECONDS)
         finally:
             kill_descendants()
-            mpi_leftovers.remove(also_of=ProcessId.of(os.getpid()))
             first_cause = self._first_cause(folder)
             self._send_log()
             shutil.rmtree(folder / KEY_FOLDER if shared else folder, ignore_errors=True)
+            leftovers.remove(also_of=ProcessId.of(os.getpid()))
             if self._claims:
                 self._claims.release()
             if self._relay:
@@ -203,7 +205,7 @@ class Agent:
                 "Closing them needs a C compiler, and an HVDNB_CACHE whose path has no space "
                 "or colon."
             )
-        mpi_leftovers.remove()
+        leftovers.remove()
         self._claims = Claims()
         inventory = replace(inventory, topology=with_claims(inventory.topology))
         self._send(messages.Surveyed(inventory, notes))

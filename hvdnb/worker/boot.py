@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import EndReason
-from hvdnb.protocol import mpi_leftovers
+from hvdnb.protocol import leftovers
 from hvdnb.protocol.endings import Ending
 from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.protocol.requests import WorkerInfo
@@ -76,7 +76,7 @@ def _serve(
         signal.pause()
     os.environ.update(config.job_variables)
     if config.agent:
-        mpi_leftovers.note_own(config.agent)
+        leftovers.note_mpis(config.agent)
 
     def give_up(words: str) -> None:
         """Never returns. The agent has the variables rescued, and then ends the worker."""

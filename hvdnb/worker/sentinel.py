@@ -31,6 +31,7 @@ _PEERS_DEATH_SECONDS = 2.0
 def fork_watched_worker(rank: int, host: str, folder: Path, agent: ProcessId | None) -> None:
     """Returns in the worker. With `agent`, the worker outlasts the launcher, but not that agent."""
     files = RankFiles(folder, rank)
+    who = f"rank {rank} on {host}"
     if agent:
         _leave_launchers_group()
     parent = os.getppid()
@@ -41,7 +42,7 @@ def fork_watched_worker(rank: int, host: str, folder: Path, agent: ProcessId | N
         die_with_parent()
         return
     kills = MemoryKills(worker)
-    status = _wait(f"rank {rank} on {host}", worker, parent, agent, files, kills)
+    status = _wait(who, worker, parent, agent, files, kills)
     if agent and files.is_ending():
         os._exit(0)
     reason = _describe(f"Rank {rank} on {host}", status, files, kills)

@@ -22,7 +22,7 @@ from hvdnb.protocol.events import Event, Stalled, WaitingFor
 from hvdnb.system.logs import log
 from hvdnb.worker import stacks
 from hvdnb.worker.agreement import Agreement, Released
-from hvdnb.worker.backend import Activity, Backend, Ranks
+from hvdnb.worker.backend import Backend, Ranks
 from hvdnb.worker.byte_collectives import ByteCollectives
 from hvdnb.worker.stall_detector import Phase, RankState, StallDetector
 from hvdnb.worker.timeline import Recording
@@ -72,19 +72,6 @@ class JobState:
         return (self.is_saving or is_due) and self.interrupts < 2 and not self.released
 
 
-class _CpuMeter:
-    def __init__(self, activity: Activity) -> None:
-        self._activity = activity
-        self._last = (0.0, 0.0)
-
-    def is_computing(self) -> bool:
-        """Whether threads other than the collectives' and this one have used a tenth of a core."""
-        now = time.monotonic()
-        used = time.process_time() - time.thread_time() - self._activity.cpu_seconds()
-        (then, before), self._last = self._last, (now, used)
-        return used - before > 0.1 * (now - then)
-
-
 class Supervisor:
     """Begins and ends each job with the other ranks, and frees this rank when one goes wrong."""
 
@@ -95,7 +82,7 @@ class Supervisor:
         self._jobs: queue.Queue[JobState] = queue.Queue()
         self._last_progress = 0
         self._last_communicated = 0.0
-        self._cpu, self._cpu_for_rescue = _CpuMeter(self._activity), _CpuMeter(self._activity)
+        self._last_cpu = (0.0, 0.0)
         self._count_at_begin = 0
         self._waits_between_steps = False
         # Is told why the supervisor cannot go on. If this returns, the worker ends.
@@ -140,14 +127,14 @@ class Supervisor:
         count = self._activity.queue_counts()[0]
         return count > self._count_at_begin or not self._activity.is_complete or self.job.training
 
-    def is_blocked(self) -> bool:
-        """Whether the main thread waits for other ranks, and nothing was computed since the last
-        call."""
+    def waits_for_peers(self) -> bool:
+        """In one of hvdnb's own waits, where nothing else of the job runs."""
+        return self._waits_between_steps or any(each.waiting for each in self._agreements)
+
+    def pending_collectives(self) -> tuple[int, int] | None:
+        """The framework's counts, which stand still while a rank is stuck. None without any."""
         entered, left = self._activity.queue_counts()
-        is_computing = self._cpu_for_rescue.is_computing()
-        if self._waits_between_steps or any(each.waiting for each in self._agreements):
-            return True
-        return (entered > left or self._activity.may_be_waiting()) and not is_computing
+        return (entered, left) if entered > left or self._activity.may_be_waiting() else None
 
     def is_transferring(self) -> bool:
         """Whether all ranks have come to a collective, and its data is on the way."""
@@ -270,9 +257,9 @@ class Supervisor:
             elif any(agreement.waiting for agreement in self._agreements):
                 phase = Phase.WAITING
             elif entered > left and not is_transferring:
-                phase, computing = Phase.WAITING, self._cpu.is_computing()
+                phase, computing = Phase.WAITING, self._is_computing()
             elif progress == self._last_progress and self._activity.may_be_waiting():
-                phase = Phase.RUNNING if self._cpu.is_computing() else Phase.MAYBE_WAITING
+                phase = Phase.RUNNING if self._is_computing() else Phase.MAYBE_WAITING
         self._last_progress = progress
         if phase == Phase.MAYBE_WAITING:
             progress += stacks.main_thread_cpu_ns()  # It stands still while a call blocks.
@@ -291,6 +278,13 @@ class Supervisor:
             byte_agreements=self.collectives.agreement.count,
             transfers=self.collectives.transfers,
         )
+
+    def _is_computing(self) -> bool:
+        """Whether threads other than the collectives' and this one have used a tenth of a core."""
+        now = time.monotonic()
+        used = time.process_time() - time.thread_time() - self._activity.cpu_seconds()
+        (then, before), self._last_cpu = self._last_cpu, (now, used)
+        return used - before > 0.1 * (now - then)
 
     def _swap(self, job: JobState, report: RankState) -> list[RankState]:
         row = array("q", report)

@@ -27,12 +27,12 @@ def test_restarts_and_the_same_start_line_stay_in_the_job(notebook, slurm):
     assert notebook.on_workers(found) == [(False, None, "new")] * 2
     notebook.ok("del os.environ['NEW']")
 
-    for again in ("%hvd restart", START):
+    for again in ("%hvd restart", START, "%hvd recover"):
         error = notebook.run(DIE).error
         assert "Rank 1 on node2 was killed" in error and f"Slurm job {job} is kept for" in error
         assert f"Slurm job {job} is kept" in command(notebook, "list")
         assert "rank 1" in notebook.ok("%hvd logs --rank 1").text
-        assert f"Slurm job {job}" in notebook.ok(again).text
+        assert ("back" if "recover" in again else f"Slurm job {job}") in notebook.ok(again).text
         assert notebook.on_workers(JOBS) == [[job, job]] * 2 and slurm.jobs() == [job]
     notebook.assert_surroundings_arrive()
 

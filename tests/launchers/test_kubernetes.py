@@ -91,8 +91,10 @@ def test_the_quickstart_faults_a_deleted_pod_and_a_restart(
         notebook, ENDLESS_FIT, "under way", lambda: kubernetes.kubectl("delete", "pods", second)
     )
     assert f"Pod {name}-1 (rank 1) was deleted" in lost.error
-    notebook.ok("%hvd restart")
-    assert notebook.on_workers("float(hvd.allreduce(1.0 + hvd.rank(), op=hvd.Sum))") == [3, 3]
+    notebook.ok("%hvd recover")
+    assert notebook.on_workers("float(hvd.allreduce(1.0 + r, op=hvd.Sum))") == [3, 3]
+    first, second = notebook.on_workers("model.get_weights()")
+    assert_same_weights(first, second)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def slow_link(hosts):
 
 @pytest.mark.parametrize("width", [1500, long(4096)])
 def test_bytes_on_the_move_are_no_stall(notebook, ssh, slow_link, width):
-    notebook.ok(f"%hvd start -H node1,node2 --restart-after 4s {ssh}")
+    notebook.ok(f"%hvd start -H node1:1,node2:1 --restart-after 4s {ssh}")
     notebook.ok(f"""%%hvd
 import keras, numpy as np, tensorflow as tf
 keras.utils.set_random_seed(0)
@@ -44,7 +44,7 @@ x = np.random.rand(8, {width})
 @pytest.mark.parametrize("lost", ["node1", long("node2")])
 def test_the_others_variables_outlast_a_lost_host(notebook, hosts, ssh, lost):
     """The first host is the one with MPI's launcher."""
-    notebook.ok(f"%hvd start -H node1,node2 --framework none {ssh}")
+    notebook.ok(f"%hvd start -H node1:1,node2:1 --framework none {ssh}")
     notebook.ok("%%hvd\nimport numpy as np\nr, x = hvd.rank(), np.arange(10**6)")
     notebook.ok("%%hvd --background\nwhile True: hvd.allgather_object(x[:1000])")
     for process in hosts.processes(lost):

@@ -9,8 +9,9 @@ from hvdnb.worker.stall_detector import Phase
 from hvdnb.worker.supervisor import Supervisor
 
 _POLL_SECONDS = 0.1
+_PENDING_SECONDS = 0.8
 # A loop with collectives soon comes to one, and waits there for the dead rank.
-_INTERRUPT_SECONDS, _TRAINING_INTERRUPT_SECONDS = 0.5, 10.0
+_INTERRUPT_SECONDS, _TRAINING_INTERRUPT_SECONDS = 1.0, 10.0
 # After the interrupt. A raw MPI call never returns, and changes nothing more either.
 _LAST_SECONDS, _LAST_TENSORFLOW_SECONDS = 1.0, 60.0
 
@@ -20,14 +21,18 @@ def halt(supervisor: Supervisor, on_progress: Callable[[], None]) -> None:
     job.interrupts += 1  # A progress loop then waits between two steps, as a fit does anyway.
 
     def comes_to_rest(seconds: float, while_computing: float) -> bool:
-        began = time.monotonic()
-        supervisor.is_blocked()  # It compares with its last look.
+        began = pending_since = time.monotonic()
+        pending = None
         while job.phase == Phase.RUNNING:
             time.sleep(_POLL_SECONDS)
             on_progress()
-            if supervisor.is_blocked():
+            now, earlier, pending = time.monotonic(), pending, supervisor.pending_collectives()
+            if pending is None or pending != earlier:
+                pending_since = now
+            # No update begins while one of its step's collectives is pending.
+            if supervisor.waits_for_peers() or now > pending_since + _PENDING_SECONDS:
                 break
-            if time.monotonic() > began + (while_computing if stacks.in_tensorflow() else seconds):
+            if now > began + (while_computing if stacks.in_tensorflow() else seconds):
                 return False
         return True
 

@@ -1,11 +1,12 @@
-"""The files that MPI leaves on a host when its launcher is killed, and their removal.
+"""The files that stay on a host when MPI's launcher or the agent is killed, and their removal.
 
-Each rank writes down its own, outside the cluster's folder, so that the next agent on the host
-finds them whichever cluster that belongs to.
+They are written down outside the cluster's folder, so that the next agent on the host finds them
+whichever cluster that belongs to.
 """
 
 import os
 import re
+import secrets
 import shutil
 import tempfile
 from contextlib import suppress
@@ -31,7 +32,7 @@ class _Note:
 
 def _notes_folder() -> Path:
     """Raises OSError unless it is this user's alone: its notes say what to delete."""
-    folder = Path(tempfile.gettempdir(), f"hvdnb.{os.getuid()}.mpi")
+    folder = Path(tempfile.gettempdir(), f"hvdnb.{os.getuid()}.leftovers")
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     if found.st_uid != os.getuid() or found.st_mode & 0o077:
@@ -39,14 +40,18 @@ def _notes_folder() -> Path:
     return folder
 
 
-def note_own(agent: ProcessId) -> None:
+def note_mpis(agent: ProcessId) -> None:
     """In a rank, once MPI has started."""
     paths = [each.path for each in psutil.Process().memory_maps() if _SEGMENT.fullmatch(each.path)]
     if _SESSION_FOLDER.fullmatch(session := os.environ.get("PMIX_SERVER_TMPDIR", "")):
         paths.append(session)
+    note(agent, paths)
+
+
+def note(agent: ProcessId, paths: list[str]) -> None:
     with suppress(OSError):
-        note = _Note(agent, {path: os.stat(path).st_ino for path in paths})
-        write_privately(_notes_folder() / f"{agent.pid}-{os.getpid()}.json", codec.encode(note))
+        text = codec.encode(_Note(agent, {path: os.stat(path).st_ino for path in paths}))
+        write_privately(_notes_folder() / f"{secrets.token_hex(8)}.json", text)
 
 
 def remove(also_of: ProcessId | None = None) -> None:
@@ -54,10 +59,10 @@ def remove(also_of: ProcessId | None = None) -> None:
     with suppress(OSError):
         for file in _notes_folder().glob("*.json"):
             with suppress(OSError, ValueError):
-                note = codec.decode(file.read_text(), _Note)
-                if note.agent == also_of or _has_ended(note.agent):
+                found = codec.decode(file.read_text(), _Note)
+                if found.agent == also_of or _has_ended(found.agent):
                     file.unlink()
-                    _remove_paths(note.paths)
+                    _remove_paths(found.paths)
 
 
 def _has_ended(agent: ProcessId) -> bool:
