@@ -10,7 +10,8 @@ export const COMMANDS = {
   start: 'hvdnb:start',
   interrupt: 'hvdnb:interrupt',
   restart: 'hvdnb:restart',
-  stop: 'hvdnb:stop'
+  stop: 'hvdnb:stop',
+  runLine: 'hvdnb:run-line'
 } as const;
 
 export const VERBS: Record<Action, string> = {

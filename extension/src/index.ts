@@ -8,6 +8,7 @@ import { addActions, COMMANDS, report } from './commands';
 import { announceFailures } from './failures';
 import { Owners } from './owners';
 import { Sidebar } from './panel/sidebar';
+import { addShortcuts } from './shortcuts';
 import { startFromForm } from './start/dialog';
 import { createStatusItem } from './status';
 import { Store } from './store';
@@ -42,7 +43,8 @@ function activate(
     return isInFront ? owners.clusterOf(notebook, store.clusters) : store.selected;
   });
   announceFailures(store, owners, commands);
-  for (const command of Object.values(COMMANDS)) {
+  addShortcuts(commands, notebooks);
+  for (const command of Object.values(COMMANDS).filter(each => each !== COMMANDS.runLine)) {
     palette?.addItem({ command, category: 'Horovod' });
   }
 

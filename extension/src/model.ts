@@ -46,6 +46,11 @@ export interface OwnerView {
   path: string | null;
 }
 
+export interface Shortcut {
+  label: string;
+  line: string;
+}
+
 export interface ClusterView {
   id: string;
   name: string;
@@ -56,6 +61,9 @@ export interface ClusterView {
   started: number;
   workers: number;
   keep: boolean;
+  is_detached: boolean;
+  cell: string;
+  shortcuts: Shortcut[];
   job: string | null;
   seconds_left: number | null;
   owner: OwnerView | null;

@@ -120,14 +120,15 @@ class Lab:
         self.start_cell(index)
         return self.await_cell(index)
 
-    def reload(self):
+    def reload(self, saves=True):
         """Saves first, and waits until the workspace on the server names the open notebook."""
         path = self.page.evaluate(
-            """async () => {
+            """async saves => {
                 const context = jupyterapp.shell.currentWidget.context;
-                await context.save();
+                if (saves) await context.save();
                 return context.path;
-            }"""
+            }""",
+            saves,
         )
         current = f'"current": "notebook:{path}"'
         assert eventually(lambda: current in json.dumps(self._workspace()), 10)

@@ -289,3 +289,42 @@ def test_large_and_waiting_clusters_fit_a_narrow_window_in_both_themes(sidebar, 
     page.keyboard.press("Escape")
     page.set_viewport_size({"width": 1280, "height": 800})
     lab.set_theme("Light")
+
+
+def test_after_a_reload_the_row_has_the_progress_the_result_and_the_way_back(sidebar, lab):
+    loop = """%%hvd
+import os, time
+for step in hvdnb.progress(range(10**6)):
+    time.sleep(0.01)
+    if os.path.exists("enough"): raise KeyError("late")"""
+    lab.open_notebook(
+        "reloaded/mine.ipynb", "%load_ext hvdnb\n%hvd start -n 2 --framework none --keep", loop
+    )
+    lab.start_cell(0)
+    name = re.search(r"hvd-\w{6}", lab.await_cell(0).inner_text())[0]
+    entry = row(sidebar, name)
+    try:
+        lab.reload()  # The last save is before the loop's widget exists.
+        lab.command("hvdnb:show")
+        lab.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.isReady")
+        lab.start_cell(1)
+        expect(entry).to_contain_text("Busy", timeout=SLOW_MS)
+        lab.reload(saves=False)
+        lab.command("hvdnb:show")
+        expect(entry).to_contain_text(re.compile(r"step \d+/1000000"), timeout=SLOW_MS)
+        expect(entry.get_by_label(f"Interrupt {name}")).to_have_attribute("aria-disabled", "false")
+
+        notebook = lab.page.locator(".jp-NotebookPanel:visible")
+        (lab.server.root / "reloaded/enough").touch()
+        expect(entry).to_contain_text("The last cell has failed.", timeout=SLOW_MS)
+        entry.get_by_role("button", name="Show result").click()
+        expect(notebook).to_contain_text("KeyError: 'late'", timeout=SLOW_MS)
+
+        lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(entry).to_contain_text("detached", timeout=SLOW_MS)
+        entry.get_by_role("button", name="Attach").click()
+        expect(entry).not_to_contain_text("detached", timeout=SLOW_MS)
+    finally:
+        for cluster in lab.server.request("GET", "hvdnb/clusters").json["clusters"]:
+            if cluster["name"] == name:
+                lab.server.request("POST", f"hvdnb/clusters/{cluster['id']}/stop")

@@ -62,7 +62,8 @@ function Row(props: RowProps) {
   const { cluster, store } = props;
   const isSelected = cluster.id === store.selected?.id;
   const endsSoon = (cluster.seconds_left ?? Infinity) < SOON_SECONDS;
-  const facts = joined(summary(cluster), cluster.keep && cluster.phase !== 'ended' && 'kept');
+  const isKept = cluster.keep && cluster.phase !== 'ended';
+  const facts = joined(summary(cluster), isKept && 'kept', cluster.is_detached && 'detached');
   const hasButtons = cluster.actions.length > 0 || !['ended', 'elsewhere'].includes(cluster.phase);
   // A job in the queue has the reason for that instead.
   const job = !cluster.detail && joined(timeLeft(cluster), cluster.job);
@@ -99,6 +100,8 @@ function Row(props: RowProps) {
         </div>
       )}
       {cluster.detail && <div className="hvdnb-detail">{cluster.detail}</div>}
+      {cluster.cell && <div className="hvdnb-detail hvdnb-cell">{cluster.cell}</div>}
+      <Shortcuts {...props} />
     </li>
   );
 }
@@ -121,6 +124,21 @@ function Actions({ cluster, commands }: RowProps) {
       </button>
     );
   });
+}
+
+function Shortcuts({ cluster, commands, owners }: RowProps) {
+  return cluster.shortcuts.map(({ label, line }) => (
+    <button
+      key={label}
+      className="hvdnb-facts hvdnb-link"
+      title={`Runs in a new cell:\n${line}`}
+      onClick={() =>
+        void commands.execute(COMMANDS.runLine, { line, path: owners.pathOf(cluster) })
+      }
+    >
+      {label}
+    </button>
+  ));
 }
 
 function Owner({ cluster, owners }: RowProps) {

@@ -13,6 +13,7 @@ from hvdnb.client.redaction import redact
 from hvdnb.client.registry import Record
 from hvdnb.coordinator.state import State
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.jupyter.server import last_cell
 from hvdnb.jupyter.server.host_map import map_hosts
 from hvdnb.jupyter.server.model import Action, ClusterView, OwnerView, Phase
 from hvdnb.jupyter.server.restarting import plan_restart
@@ -155,6 +156,7 @@ class Manager:
         actions = _ACTIONS["idle"] if hold else _ACTIONS.get(phase, [])
         if phase == "ended" and not hold and self._awaits_restart(record, records):
             actions = ["restart"]
+        run = last_cell.latest_run(record, owner)
         return ClusterView(
             id=record.folder.name,
             name=record.name,
@@ -165,6 +167,9 @@ class Manager:
             started=record.started,
             workers=len(state.placements),
             keep=record.spec.keep,
+            is_detached=last_cell.is_detached(record, owner),
+            cell=last_cell.describe(run),
+            shortcuts=last_cell.shortcuts(record, owner, run),
             job=state.job,
             seconds_left=max(0, state.ends_at - time.time())
             if state.ends_at and not reason

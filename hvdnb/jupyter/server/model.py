@@ -63,6 +63,14 @@ class OwnerView:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """A button that runs a line in the cluster's notebook."""
+
+    label: str
+    line: str
+
+
+@dataclass(frozen=True)
 class ClusterView:
     """One entry of the sidebar's list."""
 
@@ -78,6 +86,11 @@ class ClusterView:
     started: float
     workers: int
     keep: bool
+    # Whether it is kept, and no kernel drives it.
+    is_detached: bool
+    # The running cell's progress, or how the last one ended.
+    cell: str
+    shortcuts: list[Shortcut]
     job: str | None
     seconds_left: float | None
     owner: OwnerView | None
