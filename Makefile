@@ -60,6 +60,7 @@ differential: setup
 
 soak: setup
 	$(BIN)/python tests/soak.py
+	$(BIN)/python tests/soak_deaths.py
 
 bench: setup
 	$(BIN)/python benchmarks/training.py

@@ -20,7 +20,8 @@ from hvdnb.system.files import write_privately
 from hvdnb.system.processes import ProcessId
 
 _SEGMENT = re.compile(r"/dev/shm/(sm|vader)_segment\.[^/]+")
-_SESSION_FOLDER = re.compile(r"/.*/(ompi|prte)\.[^/]*")
+# Only those that are named after one process. Others may hold several jobs.
+_SESSION_FOLDER = re.compile(r"/.*/(ompi\.\d+|prte(d|run)\.[^/]+\.\d+\.\d+)")
 
 
 @dataclass(frozen=True)

@@ -98,9 +98,9 @@ class Shell:
         return {
             name: value
             for name, value in list(self.namespace.items())
-            if not (
-                (name in self._given and self._given[name] is value) or _IPYTHONS.fullmatch(name)
-            )
+            if isinstance(name, str)
+            and not _IPYTHONS.fullmatch(name)
+            and not (name in self._given and self._given[name] is value)
         }
 
     def names_starting_with(self, text: str) -> list[str]:

@@ -77,12 +77,13 @@ def test_a_cluster_of_another_host_ends_when_it_has_long_been_silent(store, proc
             os.utime(folder / "alive", (time.time() - silent_seconds,) * 2)
 
     elsewhere("dead", 3600)
+    elsewhere("long-dead", 8 * 86400)
     elsewhere("beating", 90)
     elsewhere("of-an-earlier-release", None)
     alive = {"beating", "of-an-earlier-release"}
     assert {record.name for record in registry.running()} == alive
     with registry.claim(registry.new_folder(), "dead"):
-        assert {record.name for record in registry.all_records()} == alive
+        assert {record.name for record in registry.all_records()} == {*alive, "dead"}
 
 
 @pytest.mark.parametrize("number", [524, errno.ENOLCK])
@@ -97,3 +98,17 @@ def test_a_home_without_locks(store, tmp_path, monkeypatch, number):
     with locked(tmp_path / "build", print):
         assert (tmp_path / "build.held").exists()
     assert not (tmp_path / "build.held").exists()
+
+
+def test_logs_stay_for_a_week_from_the_end_and_a_rescue_for_three_days(store):
+    def ended(days_ago):
+        folder = store(started=time.time() - 30 * 86400, keeper=[1, "another boot"])
+        (folder / "rescue").mkdir()
+        (folder / "ended.txt").write_text("Rank 1 died.")
+        os.utime(folder / "ended.txt", (time.time() - days_ago * 86400,) * 2)
+        return folder
+
+    folders = [ended(days_ago) for days_ago in (0, 4, 8)]
+    with registry.claim(registry.new_folder(), None):
+        assert [folder.exists() for folder in folders] == [True, True, False]
+        assert [(folder / "rescue").exists() for folder in folders] == [True, False, False]

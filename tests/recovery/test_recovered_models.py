@@ -15,6 +15,9 @@ from keras import layers
 r = hvd.rank()
 x = np.random.default_rng(0).random((96, 4), "float32"); y = x.sum(1, keepdims=True)
 doomed = tf.Variable(False)
+inputs, loss_function = keras.Input((4,)), keras.losses.MeanSquaredError()
+schedule, table = keras.optimizers.schedules.CosineDecay(0.1, 9), layers.StringLookup(vocabulary=["a"])
+pipeline = tf.data.Dataset.from_tensor_slices(x).shuffle(9).batch(4)
 
 @keras.saving.register_keras_serializable("tests")
 class Mine(layers.Layer):
@@ -111,7 +114,10 @@ def assert_all_equal(found, expected):
 
 def test_a_fit_comes_back_at_its_last_whole_step_and_goes_on(workers, tmp_path, capsys):
     expected = die_in(workers, FIT.format(""), 0, tmp_path)
-    assert "as on rank 1 after step 5" in capsys.readouterr().out
+    table = capsys.readouterr().out
+    assert "as on rank 1 after step 5" in table and "LOST" not in table
+    used = "float(loss_function([0.], [2.])), int(table('a')), len(list(pipeline))"
+    assert workers.run(used) == [(4, 1, 24)] * 2
     assert_all_equal(workers.run("state(*holders)"), expected)
     assert (
         workers.run("holders[1] is model.optimizer, type(model.layers[2]) is Mine")

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from hvdnb.internals.keras import all_layers
-from hvdnb.serialization.keras_objects import is_a
+from hvdnb.serialization.keras_objects import is_a, is_keras_object, own_attributes
 from hvdnb.training.data import hashing, pipeline_digest
 from hvdnb.training.gradients import optimizers, replicated
 from hvdnb.training.gradients.reduction import Reducer
@@ -53,6 +53,11 @@ class TensorFlowObjects(FrameworkObjects):
             return value.history
         if isinstance(value, hvd.ProcessSet):
             return list(value.ranks or ())
+        if is_a(value, "KerasTensor"):
+            return str(value.shape), str(value.dtype)
+        if is_keras_object(value):  # Keras pickles a loss as a saved file, with the time in it.
+            attributes = own_attributes(value)
+            return type(value), {name: each for name, each in attributes.items() if name != "name"}
         return None
 
     def reduce(self, value: Any) -> Any:
@@ -112,12 +117,19 @@ def _trainable(layers: list, trained: list, variables: list, stepping: Sequence 
     state = (v for each in stepping for v in optimizers.optimizer_variables(each))
     scalars = [variable for variable in state if len(variable.shape) == 0]
     marks = [
-        [replicas.digest(variable) for variable in [*compared, *scalars]],
+        [replicas.digest(_own_copy(variable)) for variable in [*compared, *scalars]],
         [type(owner).__name__ for owner in [*layers, *stepping]],
         [constant.digest for constant in constants_of([*layers, *stepping]).values()],
     ]
     steps = max((int(optimizer.iterations) for optimizer in stepping), default=0)
     return Trainable(str(hashing.digest(marks)), is_replica, steps)
+
+
+def _own_copy(variable: Any) -> Any:
+    """Reading a variable of tf.distribute can be a collective."""
+    value = variable if isinstance(variable, tf.Variable) else variable.value
+    strategy = getattr(value, "distribute_strategy", None)
+    return strategy.experimental_local_results(value)[0] if strategy else value
 
 
 def _attach(value: Any, reducers: dict[int, Reducer], is_replica: bool) -> None:

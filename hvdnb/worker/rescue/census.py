@@ -5,7 +5,7 @@ After each job the ranks swap the digests of the variables that it may have chan
 
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -53,8 +53,11 @@ class Census:
     def begin_job(self, source: str = "") -> None:
         self._named, self._is_jobs_first = set(re.findall(r"\w+", source)), True
 
+    def expect_changes(self, names: Iterable[str]) -> None:
+        self._named.update(names)
+
     def expect_call(self, function: Any) -> None:
-        self._named |= Survey(function, FrameworkObjects(), _SECONDS).names
+        self._named |= Survey(function, self._objects, _SECONDS).names
 
     def take_before_training(self, gather: Gather) -> None:
         """For what the cell has made so far. A cell with many fits pays for that only once."""

@@ -71,6 +71,8 @@ def conclude(
             if is_chosen and not all(exchange.gather(id(value) in done)):
                 done.add(id(value))
                 objects.make_equal(value, source)
+    if census := worker().census:
+        census.expect_changes(sources)
     for name, members in lists.items():
         if worker().rank == 0:
             namespace[name] = [namespace.pop(member, None) for member in members]
