@@ -69,5 +69,6 @@ bench: setup
 	$(BIN)/python benchmarks/streaming.py
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/settings.py

@@ -1,6 +1,7 @@
 """Kills and resizes workers at random, and checks each recovery: `python tests/soak_deaths.py [N]`.
 
 Every rank writes its model to a file after each step, which is what a recovery has to equal.
+The memory limit needs root.
 """
 
 import contextlib
@@ -14,9 +15,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+from testbed.memory_limit import limited_group
 
 import hvdnb
 
+DEATHS = "SIGKILL", "segfault", "memory limit"
 SETUP = """
 import ctypes, os, pickle, threading, numpy as np, keras
 x = np.random.default_rng(0).random((4096, 8), "float32"); y = x.sum(1, keepdims=True)
@@ -29,7 +32,12 @@ def state():
 def die(how):
     if how == "segfault":
         ctypes.string_at(0)
-    os.kill(os.getpid(), 9)
+    elif how == "memory limit":
+        with open(limited, "w") as members:
+            members.write(str(os.getpid()))
+        np.ones(10**9)
+    else:
+        os.kill(os.getpid(), 9)
 
 class Witness(keras.callbacks.Callback):
     def __init__(self, victim=None, how="", delay=0):
@@ -49,12 +57,21 @@ hvdnb.fit(model, x[:64], y[:64], 8, callbacks=[Witness()], verbose=0)
 def soak(events, seed=0):
     """Returns the seconds that each recovery or resize took."""
     chance, seconds = random.Random(seed), []
-    with tempfile.TemporaryDirectory() as folder, hvdnb.Cluster(workers=2) as cluster:
-        cluster.push(folder=folder)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        limited_group() as limited,
+        hvdnb.Cluster(workers=2) as cluster,
+    ):
+        cluster.push(folder=folder, limited=str(limited))
         cluster.run(SETUP)
         for _ in range(events):
             kind = chance.choice(["in a fit", "in a fit", "outside", "resize"])
-            victim, how = chance.randrange(cluster.size), chance.choice(["kill", "segfault"])
+            victim, how = chance.randrange(cluster.size), chance.choice(DEATHS)
+            print(
+                f"{cluster.size} ranks:",
+                kind if kind == "resize" else (how, victim, kind),
+                flush=True,
+            )
             if kind != "resize":
                 witness = f"Witness({victim}, {how!r}, {chance.random() / 20})"
                 source = {

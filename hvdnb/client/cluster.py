@@ -11,7 +11,7 @@ from hvdnb.client.cell import Cell, Ranks
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.kernel_exit import KernelExit
-from hvdnb.client.recovery.collection import collect
+from hvdnb.client.recovery import occasions
 from hvdnb.client.recovery.pending import PendingRescue
 from hvdnb.client.recovery.store import Store
 from hvdnb.client.runner import Runner, Unresponsive, restart_advice
@@ -23,10 +23,6 @@ from hvdnb.placement.gpus import take_memory_as_needed
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
 from hvdnb.protocol.requests import Call, Pull, Push, RunCell
-from hvdnb.protocol.rescue import LIMIT_VARIABLE, rescue_limit
-
-# Native code that holds the GIL has had the whole deadline to answer.
-_STUCK_SECONDS = 2.0
 
 
 class _WorkersFunction:
@@ -146,7 +142,9 @@ class Cluster:
             return self
         starting.prepare(spec, self._make_view(), replaces_workers=self.running)
         if self.running or not self._has_rescue():
-            self._save_variables()
+            with self._turn():
+                occasions.save_for_resize(self._record)
+            self._rescue.discard()
         self._give_hosts_back()
         earlier, self._spec = self._spec, spec
         try:
@@ -299,35 +297,9 @@ class Cluster:
             self._rescue.take_from(self._record)
         return self._rescue.exists()
 
-    def _save_variables(self) -> None:
-        """From workers that are well, and stay so if this fails."""
-        if not (limit := rescue_limit(self._spec.environment)):
-            raise UsageError(f"{LIMIT_VARIABLE} is 0, so no variables can be carried over.")
-        with self._turn():
-            contents = collect(self._record.folder, limit, halts=False)
-        if obstacle := contents.obstacle():
-            Store(self._record.folder).remove()
-            raise UsageError(
-                f"{obstacle} The workers are as they were. Delete what is large, or make room."
-            )
-        self._rescue.discard()
-
     def _save_before_replacement(self) -> None:
-        """For a start line with other options."""
-        if not (limit := rescue_limit(self._spec.environment)):
-            print(f"Stopping {self.name}, whose variables are lost ({LIMIT_VARIABLE} is 0).")
-            return
-        print(
-            f"Stopping {self.name}. Its variables are saved first, for `%hvd recover`. "
-            "`%hvd resize N` changes the number of workers and keeps them.",
-            flush=True,
-        )
         job = self._started().job
-        contents = collect(self._record.folder, limit, halts=bool(job and not job.done.is_set()))
-        if obstacle := contents.obstacle():
-            print(f"hvdnb: {obstacle}", file=sys.stderr)
-        if not any(saved.variables for saved in contents.ranks.values()):
-            Store(self._record.folder).remove()
+        occasions.save_before_replacement(self._record, is_busy=bool(job and not job.done.is_set()))
 
     def _restore(self) -> str:
         defined = set(self._names_starting_with("")) if self.running else set()
@@ -458,10 +430,8 @@ class Cluster:
     def _replace_stuck_workers(self) -> str:
         """Returns what to say of their variables."""
         print("hvdnb: restarting the workers", file=sys.stderr, flush=True)
-        folder, limit = self._record.folder, rescue_limit(self._spec.environment)
-        if limit and not self._rescue.is_half_restored:
-            with suppress(OSError):
-                collect(folder, limit, halts=True, patience=_STUCK_SECONDS)
-        is_rescued = Store(folder).exists()
+        if not self._rescue.is_half_restored:
+            occasions.save_from_stuck_workers(self._record)
+        is_rescued = Store(self._record.folder).exists()
         self.restart()
         return f"\n{self._restore()}" if is_rescued else " Their variables were lost."

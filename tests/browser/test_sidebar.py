@@ -193,7 +193,7 @@ def test_each_notebook_keeps_and_commands_its_own_workers(sidebar, lab):
     lab.command("hvdnb:start")
     dialog.get_by_label("--workers").fill("2")
     confirm(lab, "Replace and Run")
-    expect(dialog).to_contain_text("all their variables are lost")
+    expect(dialog).to_contain_text("no variables until you run %hvd recover")
     confirm(lab, "Back")
     expect(dialog.get_by_label("--workers")).to_have_value("2")
     dialog.get_by_label("--workers").fill("1")
@@ -296,7 +296,9 @@ def test_after_a_reload_the_row_has_the_progress_the_result_and_the_way_back(sid
 import os, time
 for step in hvdnb.progress(range(10**6)):
     time.sleep(0.01)
-    if os.path.exists("enough"): raise KeyError("late")"""
+    if os.path.exists("enough"): raise KeyError("late")
+    if os.path.exists("done"): break
+print("answer", 6 * 7)"""
     lab.open_notebook(
         "reloaded/mine.ipynb", "%load_ext hvdnb\n%hvd start -n 2 --framework none --keep", loop
     )
@@ -306,19 +308,25 @@ for step in hvdnb.progress(range(10**6)):
     try:
         lab.reload()  # The last save is before the loop's widget exists.
         lab.command("hvdnb:show")
-        lab.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.isReady")
-        lab.start_cell(1)
-        expect(entry).to_contain_text("Busy", timeout=SLOW_MS)
-        lab.reload(saves=False)
-        lab.command("hvdnb:show")
-        expect(entry).to_contain_text(re.compile(r"step \d+/1000000"), timeout=SLOW_MS)
-        expect(entry.get_by_label(f"Interrupt {name}")).to_have_attribute("aria-disabled", "false")
+        for flag, ending, result in (
+            ("done", "finished", "answer 42"),
+            ("enough", "failed", "KeyError: 'late'"),
+        ):
+            lab.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.isReady")
+            lab.start_cell(1)
+            expect(entry).to_contain_text("Busy", timeout=SLOW_MS)
+            lab.reload(saves=False)
+            lab.command("hvdnb:show")
+            expect(entry).to_contain_text(re.compile(r"step \d+/1000000"), timeout=SLOW_MS)
+            stop = entry.get_by_label(f"Interrupt {name}")
+            expect(stop).to_have_attribute("aria-disabled", "false")
 
-        notebook = lab.page.locator(".jp-NotebookPanel:visible")
-        (lab.server.root / "reloaded/enough").touch()
-        expect(entry).to_contain_text("The last cell has failed.", timeout=SLOW_MS)
-        entry.get_by_role("button", name="Show result").click()
-        expect(notebook).to_contain_text("KeyError: 'late'", timeout=SLOW_MS)
+            notebook = lab.page.locator(".jp-NotebookPanel:visible")
+            (lab.server.root / "reloaded" / flag).touch()
+            expect(entry).to_contain_text(f"The last cell has {ending}.", timeout=SLOW_MS)
+            (lab.server.root / "reloaded" / flag).unlink()
+            entry.get_by_role("button", name="Show result").click()
+            expect(notebook).to_contain_text(result, timeout=SLOW_MS)
 
         lab.page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         expect(entry).to_contain_text("detached", timeout=SLOW_MS)

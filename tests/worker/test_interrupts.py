@@ -1,9 +1,7 @@
-import os
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +15,7 @@ from support import (
     long,
     processes_of,
 )
+from testbed.memory_limit import limited_group
 
 import hvdnb
 from hvdnb import ClusterError
@@ -159,24 +158,14 @@ def test_a_death_is_named_and_restart_works(cluster, death, words):
 
 @pytest.fixture
 def memory_limit():
-    """A control group beneath this process's own, with 300 MB."""
-    lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().split()]
-    own = {controller: path for _, controller, path in lines}
-    if "memory" in own:
-        parent, setting = Path("/sys/fs/cgroup/memory" + own["memory"]), "memory.limit_in_bytes"
-    else:
-        parent, setting = Path("/sys/fs/cgroup"), "memory.max"
-    (group := parent / f"hvdnb-test-{os.getpid()}").mkdir()
-    (group / setting).write_text("300M")
-    yield group
-    eventually(lambda: not (group / "cgroup.procs").read_text(), 10)
-    group.rmdir()
+    with limited_group() as members:
+        yield members
 
 
 @pytest.mark.system
 def test_the_memory_limit_is_named(cluster, memory_limit):
     worker = cluster.run("os.getpid()")[1]
-    (memory_limit / "cgroup.procs").write_text(str(worker))
+    memory_limit.write_text(str(worker))
     with pytest.raises(ClusterError, match=r"Rank 1 on .*SIGKILL.*memory limit"):
         cluster.run("if r: np.ones(10**9)\nhvd.allreduce(t)")
     assert cluster.recover().run("r, kept") == [(0, "kept"), (1, "kept")]
@@ -184,9 +173,7 @@ def test_the_memory_limit_is_named(cluster, memory_limit):
 
 @pytest.mark.system
 def test_the_memory_limit_of_another_process_is_not_blamed(plain, memory_limit):
-    glutton = (
-        f"import os; open('{memory_limit}/cgroup.procs', 'w').write(str(os.getpid())); b'x' * 10**9"
-    )
+    glutton = f"import os; open('{memory_limit}', 'w').write(str(os.getpid())); b'x' * 10**9"
     assert subprocess.run([sys.executable, "-c", glutton]).returncode == -9
     with pytest.raises(ClusterError, match="SIGKILL") as caught:
         plain.run("if r: os.kill(os.getpid(), 9)\nhvd.allgather_object(0)")

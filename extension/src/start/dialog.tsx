@@ -84,7 +84,7 @@ async function mayRun(draft: Draft, panel: NotebookPanel, services: Services): P
   const consequences = cluster.keep
     ? [`With other options the notebook gets new workers. ${cluster.name} keeps running.`]
     : [
-        'With other options its workers are stopped, and all their variables are lost.',
+        'With other options its workers are stopped. The new ones have no variables until you run %hvd recover.',
         cluster.job && `${cluster.job} will be given up.`
       ];
   const { button } = await showDialog({
