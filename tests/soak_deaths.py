@@ -67,11 +67,8 @@ def soak(events, seed=0):
         for _ in range(events):
             kind = chance.choice(["in a fit", "in a fit", "outside", "resize"])
             victim, how = chance.randrange(cluster.size), chance.choice(DEATHS)
-            print(
-                f"{cluster.size} ranks:",
-                kind if kind == "resize" else (how, victim, kind),
-                flush=True,
-            )
+            event = kind if kind == "resize" else f"{how} of rank {victim}, {kind}"
+            print(f"{cluster.size} ranks: {event}", flush=True)
             if kind != "resize":
                 witness = f"Witness({victim}, {how!r}, {chance.random() / 20})"
                 source = {

@@ -96,7 +96,9 @@ def _interrupted_once() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        kill_descendants()  # A writer that was just being started is not yet known to the pool.
+        # A writer that was just being started is not yet known to the pool. The pool's resource
+        # trackers end by themselves, and would be started again with a traceback if killed.
+        kill_descendants(sparing=".resource_tracker import main")
         _note("Interrupted. Unfinished shards were removed.")
         raise
     finally:

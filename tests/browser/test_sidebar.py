@@ -321,7 +321,7 @@ print("answer", 6 * 7)"""
             stop = entry.get_by_label(f"Interrupt {name}")
             expect(stop).to_have_attribute("aria-disabled", "false")
 
-            notebook = lab.page.locator(".jp-NotebookPanel:visible")
+            notebook = lab.page.get_by_role("tabpanel", name="mine.ipynb")
             (lab.server.root / "reloaded" / flag).touch()
             expect(entry).to_contain_text(f"The last cell has {ending}.", timeout=SLOW_MS)
             (lab.server.root / "reloaded" / flag).unlink()

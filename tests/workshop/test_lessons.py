@@ -54,7 +54,7 @@ def check_07(text):
     faults = ["%%hvd -i rate", "KeyError: 1", "out of step", "SIGKILL", "drifted apart"]
     assert [fault for fault in faults if fault not in text] == []
     assert "hours of work 2.0" in text and "time.sleep(600)" in text and "total: 2.0" in text
-    assert "The variables are gone: True" in text
+    assert "Still here: hours of work" in text and "LOST" not in text
 
 
 def check_08(text):
@@ -92,7 +92,9 @@ def test_a_lesson_shows_what_it_teaches(name, tmp_path, monkeypatch):
     print(text)
     globals()[f"check_{name[:2]}"](text)
     noise = re.findall(r"(?m)^.*(?:[IWE]\d{4} |absl|WARNING|Warning|hvdnb: ).*", text)
-    assert [line for line in noise if "drifted" not in line or not name.startswith("07")] == []
+    if name.startswith("07"):
+        noise = [line for line in noise if not re.search("drifted|rescuing", line)]
+    assert noise == []
     assert set(os.listdir(tmp_path)) - before <= {"output", "__pycache__"}
     assert processes_of(tmp_path / "output/state") == []
 
