@@ -313,7 +313,7 @@ print("answer", 6 * 7)"""
             ("enough", "failed", "KeyError: 'late'"),
         ):
             lab.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.isReady")
-            lab.start_cell(1)
+            lab.start_cell(lab.sources().index(loop))  # "Show result" adds a cell.
             expect(entry).to_contain_text("Busy", timeout=SLOW_MS)
             lab.reload(saves=False)
             lab.command("hvdnb:show")

@@ -18,6 +18,8 @@ doomed = tf.Variable(False)
 inputs, loss_function = keras.Input((4,)), keras.losses.MeanSquaredError()
 schedule, table = keras.optimizers.schedules.CosineDecay(0.1, 9), layers.StringLookup(vocabulary=["a"])
 pipeline = tf.data.Dataset.from_tensor_slices(x).shuffle(9).batch(4)
+tensors = [tf.constant(2.0), tf.ragged.constant([["a"], []]), tf.sparse.from_dense([[0, 1]])]
+codes = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 2]), 0)
 
 @keras.saving.register_keras_serializable("tests")
 class Mine(layers.Layer):

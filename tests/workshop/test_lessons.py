@@ -54,7 +54,9 @@ def check_07(text):
     faults = ["%%hvd -i rate", "KeyError: 1", "out of step", "SIGKILL", "drifted apart"]
     assert [fault for fault in faults if fault not in text] == []
     assert "hours of work 2.0" in text and "time.sleep(600)" in text and "total: 2.0" in text
-    assert "Still here: hours of work" in text and "LOST" not in text
+    assert "Still here: hours of work" in text
+    # Only the model that had drifted apart.
+    assert re.findall(r"(?m)^(.*?) +1 +LOST", text) == ["history, model"]
 
 
 def check_08(text):

@@ -21,6 +21,7 @@ from hvdnb.worker.context import worker
 from hvdnb.worker.rescue.framework_objects import FrameworkObjects, Trainable
 
 _OPTIMIZERS = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2")
+_TABLES = (tf.lookup.StaticHashTable, tf.lookup.experimental.MutableHashTable)
 _RUNS_PYTHON = re.compile("PyFunc|GeneratorDataset")
 
 
@@ -53,6 +54,10 @@ class TensorFlowObjects(FrameworkObjects):
             return value.history
         if isinstance(value, hvd.ProcessSet):
             return list(value.ranks or ())
+        if isinstance(value, _TABLES) and value.size() > 0:
+            keys, values = (each.numpy() for each in value.export())
+            order = keys.argsort()
+            return keys[order], values[order], value._default_value
         if is_a(value, "KerasTensor"):
             return str(value.shape), str(value.dtype)
         if is_keras_object(value):  # Keras pickles a loss as a saved file, with the time in it.

@@ -2,8 +2,10 @@
 
 import io
 import pickle
+import sys
 import time
 from contextlib import suppress
+from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -43,7 +45,7 @@ class Survey(cloudpickle.Pickler):
         self._seen.clear()
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and not _is_from_a_cell(value):
+        if isinstance(value, type | FunctionType) and _is_importable(value):
             return NotImplemented
         if id(value) in self._seen:
             return int, (self._seen[id(value)][0],)
@@ -115,8 +117,13 @@ def _has_attributes(value: Any) -> bool:
     return bool(type(value).__dictoffset__)
 
 
-def _is_from_a_cell(value: Any) -> bool:
-    """Also true of a library's closure, which has no name to be found by."""
+def _is_importable(value: Any) -> bool:
+    """Whether its name says what it is. Not so for a closure, or what a decorator has wrapped."""
     module = getattr(value, "__module__", None)
-    is_closure = isinstance(value, FunctionType) and "<" in value.__code__.co_qualname
-    return module in ("__main__", None) or is_closure or "<" in value.__qualname__
+    if module in ("__main__", None) or "<" in value.__qualname__:
+        return False
+    if isinstance(value, type):
+        return True
+    with suppress(AttributeError):
+        return attrgetter(value.__qualname__)(sys.modules.get(module or "")) is value
+    return False
