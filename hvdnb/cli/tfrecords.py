@@ -12,7 +12,6 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from hvdnb.config.arguments import argument_type
 from hvdnb.config.values import count_of, format_size, parse_count
-from hvdnb.system.processes import kill_descendants
 from hvdnb.tools.tfrecords import manifest
 from hvdnb.tools.tfrecords.conversion import Summary, convert, plan_conversion
 from hvdnb.tools.tfrecords.pool import default_jobs
@@ -96,9 +95,6 @@ def _interrupted_once() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        # A writer that was just being started is not yet known to the pool. The pool's resource
-        # trackers end by themselves, and would be started again with a traceback if killed.
-        kill_descendants(sparing=".resource_tracker import main")
         _note("Interrupted. Unfinished shards were removed.")
         raise
     finally:

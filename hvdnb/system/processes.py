@@ -56,17 +56,10 @@ def spawn(command: list[str], output: int = subprocess.PIPE, **options: Any) -> 
     return subprocess.Popen(command, preexec_fn=die_with_parent, **options)
 
 
-def kill_descendants(sparing: str | None = None) -> None:
-    """Kills all processes below this one, but for those with `sparing` in their command line."""
+def kill_descendants() -> None:
     import psutil
 
-    def is_spared(process: psutil.Process) -> bool:
-        with suppress(psutil.Error):
-            return sparing is not None and sparing in " ".join(process.cmdline())
-        return False
-
-    children = psutil.Process().children
-    while descendants := [each for each in children(recursive=True) if not is_spared(each)]:
+    while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.Error):
                 process.kill()

@@ -193,7 +193,7 @@ def test_a_stopped_conversion_leaves_nothing(tmp_path, event):
     finally:
         command.kill()
     status, message = (1, "fewer --jobs") if event == "writer killed" else (130, "Interrupted")
-    assert command.returncode == status
+    assert command.returncode == status, errors
     assert message in errors
     assert "Traceback" not in errors
     assert not writer.is_running()

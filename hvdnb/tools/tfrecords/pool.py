@@ -1,9 +1,11 @@
 """Running the writing processes, none of which outlives the conversion."""
 
 import os
+import signal
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import as_completed
+from contextlib import contextmanager
 from pathlib import Path
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
@@ -36,7 +38,9 @@ def write_shards(shards: Sequence[Shard], jobs: int, record: Callable[[ShardResu
             min(jobs, len(shards)), initializer=_prepare, initargs=(log.name,), env=_ENVIRONMENT
         )
         try:
-            for future in as_completed([pool.submit(_write, shard) for shard in shards]):
+            with _interrupts_postponed():
+                futures = [pool.submit(_write, shard) for shard in shards]
+            for future in as_completed(futures):
                 for result in future.result():
                     record(result)
         except BrokenProcessPool:
@@ -45,6 +49,24 @@ def write_shards(shards: Sequence[Shard], jobs: int, record: Callable[[ShardResu
             raise HvdnbError("\n".join([f"A writing process has died. {remedy}", *words])) from None
         finally:
             pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _interrupts_postponed() -> Iterator[None]:
+    """A pool that is interrupted while it starts loses a writer, or cannot shut down."""
+    arrived: list[int] = []
+    before = {
+        number: signal.signal(number, lambda which, _: arrived.append(which))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if callable(signal.getsignal(number))
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if arrived:
+            signal.raise_signal(arrived[0])
 
 
 def _prepare(log: str) -> None:
