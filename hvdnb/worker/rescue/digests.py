@@ -2,10 +2,8 @@
 
 import io
 import pickle
-import sys
 import time
 from contextlib import suppress
-from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,7 +12,7 @@ import numpy as np
 import xxhash
 
 from hvdnb.protocol.rescue import Digest
-from hvdnb.serialization.fingerprints import BOOKKEEPING
+from hvdnb.serialization.fingerprints import BOOKKEEPING, named
 from hvdnb.worker.rescue import memory_maps
 from hvdnb.worker.rescue.framework_objects import FrameworkObjects, Trainable
 
@@ -120,10 +118,6 @@ def _has_attributes(value: Any) -> bool:
 def _is_importable(value: Any) -> bool:
     """Whether its name says what it is. Not so for a closure, or what a decorator has wrapped."""
     module = getattr(value, "__module__", None)
-    if module in ("__main__", None) or "<" in value.__qualname__:
+    if module is None or module == "__main__" or "<" in value.__qualname__:
         return False
-    if isinstance(value, type):
-        return True
-    with suppress(AttributeError):
-        return attrgetter(value.__qualname__)(sys.modules.get(module or "")) is value
-    return False
+    return isinstance(value, type) or named(module, value.__qualname__) is value
