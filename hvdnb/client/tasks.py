@@ -55,7 +55,7 @@ class Task:
     def add(self, rank: int, report: Progress) -> None:
         self.reports = self.reports | {rank: report}  # Replaced, so views need no lock.
         if rank < self._leader:  # Its first report came late.
-            self._leader, self.curves = rank, {}
+            self._leader, self.curves, self._last_drawn = rank, {}, {}
         if rank == self._leader and report.title not in ("evaluate", "predict"):
             self._draw(report)
 

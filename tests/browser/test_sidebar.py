@@ -286,7 +286,8 @@ def test_large_and_waiting_clusters_fit_a_narrow_window_in_both_themes(sidebar, 
     lab.command("hvdnb:start")
     expect(page.get_by_role("button", name=re.compile("and Run"))).to_be_in_viewport(ratio=1)
     lab.screenshot("narrow-form-dark")
-    page.keyboard.press("Escape")
+    confirm(lab, "Cancel")  # A key can come before the dialog has the focus.
+    expect(page.locator(".jp-Dialog")).to_have_count(0)
     page.set_viewport_size({"width": 1280, "height": 800})
     lab.set_theme("Light")
 

@@ -94,6 +94,13 @@ def test_many_ranks_are_grouped_by_host_and_the_straggler_stays_in_sight(large_j
     assert "12,800 samples/s, 3 min left" in html and "9 rows, &lt;own&gt;" in html
 
 
+def test_a_curve_is_drawn_when_another_rank_has_reported_the_same_before():
+    task = Task(1, report(4))
+    task.add(1, report(4))
+    task.add(0, report(4))
+    assert task.curves["loss"].points == [(0.004, 1.0)]
+
+
 def test_every_metric_of_every_fit_has_its_curve(large_job):
     metrics = dict.fromkeys(["a", "b", "c", "d", "loss", "val_loss"], "1")
     large_job.tell(0, report(5, metrics=metrics, done=True))
