@@ -30,8 +30,8 @@ rows = x[:, :64].copy()
 """
 CELLS = {
     "a cell that names nothing": "pass",
-    "a cell that names the 200 MB": "model, x;",
-    "a fit with batch statistics": "hvdnb.fit(small, rows, rows, 16, 3, verbose=0);",
+    "a cell that names the 200 MB": "model.built, len(x)",
+    "a fit with batch statistics": "history = hvdnb.fit(small, rows, rows, 16, 3, verbose=0)",
 }
 
 

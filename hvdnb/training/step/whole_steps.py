@@ -4,6 +4,7 @@ An optimizer changes nothing until all gradients have arrived, so most steps nee
 here is what changes earlier: batch statistics, and all of a step that has several updates.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -25,14 +26,14 @@ class WholeSteps:
         # Of a step with one update: its step counter, which moves with that update.
         self._counter: Any = None
         self._values: list[Any] = []
+        self._read: Callable[[], list[Any]] = list
 
     def begin(self) -> None:
         if self._steps < 2 and self._is_wanted:  # The first step may make more variables.
             self._steps += 1
             self._choose()
         if self._variables:
-            # This copies nothing until the variable is written.
-            self._values = [variable.read_value() for variable in self._variables]
+            self._values = self._read()
             worker().take_back_step = self._take_back
 
     def end(self) -> None:
@@ -54,11 +55,23 @@ class WholeSteps:
                 self._counter = optimizers[0].iterations
                 chosen.append(self._counter)
         values = (each if isinstance(each, tf.Variable) else each.value for each in chosen)
-        self._variables = [value for value in values if isinstance(value, tf.Variable)]
-        if len(self._variables) < len(chosen):  # It is worked out from another, when accumulating.
+        variables = [value for value in values if isinstance(value, tf.Variable)]
+        if list(map(id, variables)) != list(map(id, self._variables)):
+            self._variables, self._read = variables, _reader(variables)
+        if len(variables) < len(chosen):  # It is worked out from another, when accumulating.
             self._counter = None
 
     def _take_back(self) -> None:
         if self._counter is None or int(self._counter) == int(self._values[-1]):
             for variable, value in zip(self._variables, self._values, strict=True):
                 variable.assign(value)
+
+
+def _reader(variables: list[Any]) -> Callable[[], list[Any]]:
+    """One call for all, since an eager read of each slows a short step down."""
+
+    def read() -> list[Any]:
+        # This copies nothing until a variable is written.
+        return [variable.read_value() for variable in variables]
+
+    return tf.function(read, autograph=False).get_concrete_function()
