@@ -299,6 +299,11 @@ class Cluster:
 
     def _save_before_replacement(self) -> None:
         job = self._started().job
+        if self._rescue.exists() and self._names_starting_with(""):
+            raise UsageError(
+                "The variables of earlier workers are still saved, and those of these would take "
+                "their place. Run %hvd recover first to keep both, or %hvd stop to drop both."
+            )
         occasions.save_before_replacement(self._record, is_busy=bool(job and not job.done.is_set()))
 
     def _restore(self) -> str:

@@ -229,9 +229,13 @@ def find(name: str, also_holding: bool = False) -> Record:
     records = {record.name: record for record in candidates}
     if name in records:
         return records[name]
-    ended = [record.why_ended() for record in all_records() if record.name == name]
+    ended = [record for record in all_records() if record.name == name]
     hint = suggestion(name, records) if records else "No cluster of yours is running."
-    raise UsageError(f"No cluster named {name!r} is running. {ended[-1] if ended else hint}")
+    if ended:
+        hint = ended[-1].why_ended()
+        if (ended[-1].folder / RESCUE_FOLDER).exists():
+            hint += " %hvd recover brings back the variables that were rescued."
+    raise UsageError(f"No cluster named {name!r} is running. {hint}")
 
 
 def new_folder() -> Path:

@@ -2,7 +2,7 @@
 
 import os
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.config.values import parse_size
@@ -76,6 +76,8 @@ class Saved(Struct):
     # Names that an earlier recovery has lost, with the reasons.
     lost: dict[str, str]
     remarks: list[str]
+    # The variables that the unfinished job uses. A rank that died in it may have changed them.
+    in_use: list[str] = field(default_factory=list)
 
 
 class Packing(Struct):

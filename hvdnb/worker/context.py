@@ -68,6 +68,8 @@ class Worker:
     take_back_step: Callable[[], None] | None = None
     # The names that a recovery could not bring back to this rank, with the reasons.
     lost: dict[str, str] = field(default_factory=dict)
+    # Those that cells have imported, such as `matplotlib.pyplot`.
+    dotted_names: set[str] = field(default_factory=set)
 
     def waited_for_input(self, began: int, ended: int) -> None:
         """In nanoseconds."""

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import warnings
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -73,8 +74,6 @@ class Shell:
         self._missing_folder: str | None = None
         self._notebook_reloads = False
         self.import_path = ImportPath()
-        # Those that cells have imported, such as `matplotlib.pyplot`.
-        self.dotted_names: set[str] = set()
         self._given: dict[str, Any] = {}
         self.namespace = ipython.user_ns
         self._hook = ipython.displayhook = _ResultHook(shell=ipython, cache_size=0)
@@ -85,6 +84,8 @@ class Shell:
         for name in ("showtraceback", "showsyntaxerror", "showindentationerror"):
             IPYTHON.patch(ipython, name, self._keep_error)
         IPYTHON.patch(ipython, "ask_exit", _refuse_exit)
+        # IPython would answer `sys.exit()` with the advice to call `exit`.
+        warnings.filterwarnings("ignore", "To exit: use")
         self.signal_handlers = SignalHandlers(self._interrupt)
 
     def define(self, names: dict[str, Any]) -> None:
@@ -149,10 +150,10 @@ class Shell:
         filename = ipython.compile.get_code_name(source, code, ipython.execution_count)
         stacks.CELL_NAMES[filename] = name
         for line in re.findall(r"\bimport .*", code):
-            self.dotted_names.update(re.findall(r"\w+(?:\.\w+)+", line))
+            worker().dotted_names.update(re.findall(r"\w+(?:\.\w+)+", line))
         self._hook.show = show and not _ends_in_semicolon(code)
         self._shown_errors.clear()
-        cell = asyncio.ensure_future(ipython.run_cell_async(source, transformed_cell=code))
+        cell = asyncio.ensure_future(self._execute(source, code))
         self._awaited_cell = (
             cell if ipython.should_run_async(source, transformed_cell=code) else None
         )
@@ -173,6 +174,13 @@ class Shell:
             raise error
         return value
 
+    async def _execute(self, source: str, code: str) -> Any:
+        own = os.getpid()
+        result = await self._ipython.run_cell_async(source, transformed_cell=code)
+        if os.getpid() != own:  # A child from `os.fork`, which must not go on as a second worker.
+            _end_child(result.error_in_exec)
+        return result
+
     def _keep_error(self, exc_tuple: Any = None, *_: Any, **__: Any) -> None:
         error = exc_tuple[1] if isinstance(exc_tuple, tuple) else sys.exception()
         if error:
@@ -182,6 +190,14 @@ class Shell:
         interrupts.raise_in_user_code(frame)
         if (cell := self._awaited_cell) and not interrupts.is_uninterruptible(frame):
             cell.get_loop().call_soon_threadsafe(cell.cancel)
+
+
+def _end_child(error: BaseException | None) -> None:
+    status = error.code if isinstance(error, SystemExit) else error
+    if status is not None and not isinstance(status, int):
+        print(status, file=sys.__stderr__, flush=True)
+        status = 1
+    os._exit(status or 0)
 
 
 def _ends_in_semicolon(code: str) -> bool:

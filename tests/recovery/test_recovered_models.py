@@ -28,6 +28,8 @@ class Mine(layers.Layer):
         tf.py_function(lambda now, _: os.kill(os.getpid(), 9) if now else None, [doomed, inputs], [])
         return inputs
 
+noisy = keras.Sequential([keras.Input((4,)), layers.Dense(4, kernel_initializer="ones"), layers.Dropout(0.5, seed=3)])
+
 def make(optimizer=None):
     model = keras.Sequential(
         [keras.Input((4,)), layers.Dense(8), layers.BatchNormalization(), Mine(), layers.Dense(1)])
@@ -115,7 +117,9 @@ def assert_all_equal(found, expected):
 
 
 def test_a_fit_comes_back_at_its_last_whole_step_and_goes_on(workers, tmp_path, capsys):
-    expected = die_in(workers, FIT.format(""), 0, tmp_path)
+    dropout = "noisy.compile('sgd', 'mse'); hvdnb.fit(noisy, x, x, verify=False)"
+    expected = die_in(workers, dropout + FIT.format(""), 0, tmp_path)
+    assert workers.run("int(noisy.layers[1].seed_generator.state[0])") == [3, 1_000_006]
     table = capsys.readouterr().out
     assert "as on rank 1 after step 5" in table and "LOST" not in table
     used = "float(loss_function([0.], [2.])), int(table('a')), len(list(pipeline))"
@@ -174,6 +178,8 @@ per_rank = plain(keras.optimizers.SGD(0.1 * (r + 1)))
     table = capsys.readouterr().out
     assert "the pipeline runs Python code" in table
     assert workers.run("'per_rank' in globals()") == [False] * 3
+    digests = "hvdnb.worker.context.worker().census.tables[hvd.rank()]['rows'].digest"
+    assert workers.run(f"rows; {digests}")[0] is not None  # So it can come through another one.
     workers.run("hvdnb.fit(model, rows, shuffle=False)")
     for found, expected in workers.run("model.get_weights(), alone.get_weights()"):
         for one, other in zip(found, expected, strict=True):

@@ -28,6 +28,12 @@ class Point:
     x: int
     def shifted(self): return self.x + factor
 point = Point(4)
+from os import environ
+from random import randint
+from numpy.random import rand
+@functools.cache
+def fibonacci(n): return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+results = []
 """
 
 
@@ -61,7 +67,7 @@ def test_what_comes_back_after_a_death_and_what_does_not(
     workers.run(STATE)
     changed[:] = 0
     survivors_own, old = workers.pull("own", 1 - dead), folder_of(workers)
-    die(workers, f"late = r\nif r == {dead}: {death}", words)
+    die(workers, f"late = r\nif r == {dead}: results.append(1); {death}", words)
 
     for path in (old / "rescue", *(old / "rescue").iterdir()):
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077
@@ -77,10 +83,18 @@ factor, x[0] = 5, 9
 """)
     same = (9, True, True, 0, 7, "xml.dom.minidom", [2, 5, 8], False)
     assert found == [(0, 5, *same, [0, 1, 2, 3, 4]), (1, 10, *same, [5, 6, 7, 8, 9])]
+    imported = (
+        "import random; environ is os.environ, randint is random.randint, rand is np.random.rand"
+    )
+    assert (
+        workers.run(f"{imported}, fibonacci(50), mapped.mode")
+        == [(True, True, True, 12586269025, "r")] * 2
+    )
+    assert f"results. Any change that only rank {dead} made" in table
     assert np.array_equal(workers.pull("own", 1 - dead), survivors_own)
     for name, why in [
         ("own", "no other rank held that value"),
-        ("late", "died in the cell that set it"),
+        ("late", "the last cell may have set or changed it"),
         ("changed", "has changed since the notebook sent it"),
         ("lines", "cannot be pickled"),
     ]:
@@ -101,9 +115,31 @@ def test_a_value_that_one_rank_changed_in_place_is_not_taken_from_another(worker
     workers.run("x[7] = 1", ranks=1)
     workers.run("view += hvd.rank()")
     workers.run("bump()")
+    workers.run("import types\nu, v = {}, {}\nconfig, rows = types.SimpleNamespace(u=u), [(v,)]")
+    workers.run("config.u[1] = hvd.rank(); rows[0][0][1] = hvd.rank()")
     os.kill(workers.run("os.getpid()")[1], 9)  # Between cells.
     workers.recover()
-    assert workers.run("[name in globals() for name in 'xyz']") == [[True] * 3, [False] * 3]
+    assert workers.run("[name in globals() for name in 'uvxyz']") == [[True] * 5, [False] * 5]
+    # What is left of them is a part, and not something that only rank 0 was meant to have.
+    assert workers.resize(1).run("'v' in globals(), v_by_rank") == [(False, [{1: 0}, None])]
+
+
+def test_a_resize_after_a_death_has_the_notebook_fill_the_gaps(workers, capsys):
+    rows, changed = np.arange(6), np.arange(6)
+    workers.scatter(rows=rows, changed=changed)
+    workers.run("import os, xml.dom.minidom")
+    changed[5] = 0
+    die(workers, "if hvd.rank(): os._exit(3)", "exited with status 3")
+    assert workers.resize(1).run("rows.tolist(), changed_by_rank[1]") == [(list(range(6)), None)]
+    assert "LOST: changed of rank 1" in capsys.readouterr().out
+    assert workers.resize(2).run("xml.dom.minidom.__name__") == ["xml.dom.minidom"] * 2
+    assert "With one worker, hvdnb cannot tell" in capsys.readouterr().out
+
+
+def test_a_forked_child_ends_with_its_cell(plain):
+    fork = "if not (child := os.fork()): {}\nchild and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])"
+    for ending, status in ("sys.exit(3)", 3), ("pass", 0), ("1 / 0", 1):
+        assert plain.run(fork.format(ending)) == [status] * 2
 
 
 @pytest.mark.long
@@ -177,6 +213,7 @@ def test_the_magics_also_after_another_start_line_and_a_new_kernel(tmp_path):
         said = kernel.ok("%hvd start -n 1 --framework none").text
         assert said.index("%hvd resize N") < said.index("rank") < said.index("These workers are")
         kernel.ok("%%hvd\nb = 'new'")
+        assert "Run %hvd recover first" in kernel.run("%hvd start -n 3 --framework none").error
         assert "left as the new workers" in row_of("b", kernel.ok("%hvd recover").text)[0]
         assert "back" in kernel.ok("%hvd resize 2").text
         death = "%%hvd\nif hvd.rank(): os.kill(os.getpid(), 9)\nhvd.allgather_object(0)"

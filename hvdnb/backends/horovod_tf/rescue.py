@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -44,6 +45,8 @@ class TensorFlowObjects(FrameworkObjects):
 
     def stand_in(self, value: Any) -> Any:
         if isinstance(value, tf.data.Dataset):
+            if earlier := getattr(value, "_hvdnb_stand_in", None):
+                return earlier
             found = pipeline_digest.describe(value, spans_hosts=False)
             if not found.is_complete:
                 raise TypeError("a part of the pipeline cannot be seen")
@@ -67,7 +70,10 @@ class TensorFlowObjects(FrameworkObjects):
 
     def reduce(self, value: Any) -> Any:
         if isinstance(value, tf.data.Dataset):
-            return _load_dataset, (_graph_of(value), value.element_spec)
+            stand_in = None
+            with suppress(TypeError):
+                stand_in = self.stand_in(value)
+            return _load_dataset, (_graph_of(value), value.element_spec, stand_in)
         if value is hvd.global_process_set:
             return _global_process_set, ()
         if isinstance(value, hvd.ProcessSet):
@@ -100,7 +106,7 @@ class TensorFlowObjects(FrameworkObjects):
     def make_equal(self, value: Any, source: int) -> None:
         if isinstance(value, keras.Model):
             replicas.broadcast_model(value, source)
-            replicas.spread_seeds(value)
+            replicas.shift_copied_seeds(value, source)
         elif is_a(value, "Layer"):
             replicas.broadcast_variables(value.weights, source)
         elif is_a(value, *_OPTIMIZERS):
@@ -170,7 +176,9 @@ def _graph_of(dataset: Any) -> bytes:
     return text
 
 
-def _load_dataset(graph: bytes, element_spec: Any) -> Any:
+def _load_dataset(graph: bytes, element_spec: Any, stand_in: Any) -> Any:
     with tf.device("CPU:0"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
-    return tf.data.experimental.from_variant(variant, element_spec)
+    dataset = tf.data.experimental.from_variant(variant, element_spec)
+    dataset._hvdnb_stand_in = stand_in  # Its stages can no longer be looked into.
+    return dataset

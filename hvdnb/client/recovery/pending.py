@@ -1,11 +1,12 @@
 """The rescue that a `Cluster` has still to bring back."""
 
 import time
+from collections.abc import Container
 
 from hvdnb.client.recovery.plan import make_plan
 from hvdnb.client.recovery.restoration import CallOnEach, Restoration
 from hvdnb.client.recovery.sent_values import SentValues
-from hvdnb.client.recovery.store import Store
+from hvdnb.client.recovery.store import Contents, Store
 from hvdnb.client.recovery.table import describe
 from hvdnb.client.registry import Record
 
@@ -47,8 +48,25 @@ class PendingRescue:
         assert self._store
         contents = self._store.contents()
         newer = set() if self.is_half_restored else defined
-        plan = make_plan(contents, size, self.sent, newer)
+        resendable: Container[str] = self.sent
+        if size != contents.size:
+            resendable = self._as_the_dead_had_them(contents, call)
+        plan = make_plan(contents, size, resendable, newer)
         self.is_half_restored = True
         Restoration(self._store, contents, plan, self.sent, call).run()
         self.discard()
         return describe(contents, plan)
+
+    def _as_the_dead_had_them(self, contents: Contents, call: CallOnEach) -> set[str]:
+        """The scattered data whose missing parts the notebook still has."""
+        saved = next(iter(contents.ranks.values()))
+        dead = [rank for rank in range(len(saved.census)) if rank not in contents.ranks]
+
+        def is_as_it_was(name: str, rank: int) -> bool:
+            if not (then := saved.census[rank].get(name)):
+                return False
+            part = self.sent.for_rank(name, rank, contents.size)
+            return all(call("hvdnb.worker.rescue.restoring:has_digest", [(part, then.digest)]))
+
+        scattered = [n for n, each in saved.variables.items() if each.is_scattered and dead]
+        return {n for n in scattered if n in self.sent and all(is_as_it_was(n, r) for r in dead)}

@@ -38,12 +38,17 @@ class Plan:
     moved: dict[str, str] = field(default_factory=dict)
     # Those that are left out, since the new workers have defined them meanwhile.
     newer: list[str] = field(default_factory=list)
+    # For each of the moved names: the old ranks whose values are gone.
+    gaps: dict[str, list[int]] = field(default_factory=dict)
 
 
 def make_plan(
     contents: Contents, size: int, resendable: Container[str] = (), newer: Container[str] = ()
 ) -> Plan:
-    """`resendable` are the names whose values the notebook has sent, and still holds."""
+    """`resendable` are the names whose values the notebook has sent, and still holds.
+
+    For another size, they must be known to be what the dead ranks had.
+    """
     old = _Old(contents)
     ranks = [RankPlan() for _ in range(size)]
     plan = Plan(ranks, [r if r in contents.ranks else old.leader for r in range(size)])
@@ -55,7 +60,7 @@ def make_plan(
         if size == contents.size:
             _recover(plan, old, name, name in resendable)
         else:
-            _resize(plan, old, name)
+            _resize(plan, old, name, name in resendable)
         if (
             name not in plan.moved
             and holders
@@ -80,6 +85,14 @@ class _Old:
 
     def holders(self, name: str) -> dict[int, Variable]:
         return {r: s.variables[name] for r, s in self.saved.items() if name in s.variables}
+
+    def lost_on(self, name: str) -> list[int]:
+        """The ranks that had it until they died, now or before an earlier recovery."""
+        return [
+            rank
+            for rank, table in enumerate(self.census)
+            if name in (self.saved[rank].lost if rank in self.saved else table)
+        ]
 
     def fate_of(self, rank: int) -> str:
         failure = self._failures.get(rank)
@@ -146,7 +159,7 @@ def _replace_dead(own: RankPlan, old: _Old, rank: int, name: str, is_resendable:
         own.lost[name] = f"{fate}, and its value could not be compared with the others'"
     elif then is None or not old.is_unchanged(name):
         if holders:
-            own.lost[name] = f"{fate} in the cell that set it"
+            own.lost[name] = f"{fate}, and the last cell may have set or changed it"
     elif then.small is not None:
         own.small[name] = then.small
     elif is_resendable and then.digest:
@@ -155,13 +168,15 @@ def _replace_dead(own: RankPlan, old: _Old, rank: int, name: str, is_resendable:
         own.lost[name] = f"{fate}, and no other rank held that value"
 
 
-def _resize(plan: Plan, old: _Old, name: str) -> None:
-    holders = old.holders(name)
+def _resize(plan: Plan, old: _Old, name: str, is_resendable: bool) -> None:
+    holders, lost_on = old.holders(name), old.lost_on(name)
+    can_resend = is_resendable and holders.keys() == old.saved.keys() and old.is_unchanged(name)
+    is_whole = len(holders) == old.size or can_resend
     if problems := [variable.problem for variable in holders.values() if variable.group is None]:
         _lose_everywhere(plan, name, problems[0])
     elif not holders:
         _lose_everywhere(plan, name, "only a rank that died held it")
-    elif len(holders) == old.size and all(each.is_scattered for each in holders.values()):
+    elif is_whole and all(each.is_scattered for each in holders.values()):
         plan.reshared.append(name)
     elif _is_replicated(old, name):
         leader, variable = next(iter(holders.items()))
@@ -171,7 +186,7 @@ def _resize(plan: Plan, old: _Old, name: str) -> None:
         if any(variable.in_training):
             plan.ranks[0].taken[name] = leader, name
             plan.sources[name] = 0, variable.in_training
-    elif holders.keys() == {0} and not any(name in table for table in old.census[1:]):
+    elif holders.keys() == {0} and not (lost_on or any(name in each for each in old.census[1:])):
         _take(plan.ranks[0], name, 0, holders[0])
     else:
         # A part that was cut for the old size would be wrong at the new one.
@@ -182,6 +197,8 @@ def _resize(plan: Plan, old: _Old, name: str) -> None:
         for rank, variable in holders.items():
             _take(plan.ranks[0], name, rank, variable, as_name=f"{listed} {rank}")
         plan.moved[name] = listed
+        if lost_on:
+            plan.gaps[name] = lost_on
         _lose_everywhere(plan, name, f"each rank had its own; rank 0 has them in {listed}")
 
 

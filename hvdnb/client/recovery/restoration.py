@@ -96,7 +96,10 @@ class Restoration:
 
     def _join(self, name: str) -> Any:
         parts = []
-        for _, saved in sorted(self._contents.ranks.items()):
+        for rank in range(self._contents.size):
+            if not (saved := self._contents.ranks.get(rank)):
+                parts.append(self._sent.for_rank(name, rank, self._contents.size))
+                continue
             group = saved.variables[name].group
             assert group is not None
             buffers = [self._store.read(part) for part in saved.groups[group]]

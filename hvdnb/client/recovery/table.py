@@ -1,14 +1,19 @@
 """Says which variables came back, and which did not."""
 
 import textwrap
+from collections.abc import Iterator
 
 from hvdnb.client.recovery.plan import Plan, RankPlan
 from hvdnb.client.recovery.store import Contents
-from hvdnb.config.values import format_indices
+from hvdnb.config.values import count_of, format_indices, name_ranks
 
 _NAMES_WIDTH = 36
 _BACK = "back"
-_STALE_SIZE = "What you have worked out from hvd.size() still has the value for {} workers."
+_STALE_SIZE = "What you have worked out from hvd.size() still has the value for {}."
+_FROM_ONE = (
+    "With one worker, hvdnb cannot tell which variables should differ by rank, so all ranks got "
+    "the same. Run the lines again that use hvd.rank(), hvd.size(), hvdnb.shard or scattered data."
+)
 
 
 def describe(contents: Contents, plan: Plan) -> str:
@@ -27,8 +32,24 @@ def describe(contents: Contents, plan: Plan) -> str:
     lines = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c}".rstrip() for a, b, c in rows]
     remarks = dict.fromkeys(text for saved in contents.ranks.values() for text in saved.remarks)
     if len(plan.ranks) != contents.size and names_of:
-        remarks[_STALE_SIZE.format(contents.size)] = None
+        stale = _STALE_SIZE.format(count_of(contents.size, "worker"))
+        remarks[_FROM_ONE if contents.size == 1 else stale] = None
+    remarks |= dict.fromkeys(_doubts(contents, plan))
     return "\n".join([*(lines if names_of else ["The workers had no variables."]), *remarks])
+
+
+def _doubts(contents: Contents, plan: Plan) -> Iterator[str]:
+    for name, ranks in plan.gaps.items():
+        yield f"LOST: {name} of {name_ranks(ranks)}. {plan.moved[name]} has None in its place."
+    dead = [rank for rank in range(contents.size) if rank not in contents.ranks]
+    in_use = {name for saved in contents.ranks.values() for name in saved.in_use}
+    back = {name for own in plan.ranks for name in own.taken}
+    back -= {name for own in plan.ranks for name in own.lost} | plan.sources.keys()
+    if dead and (names := sorted(in_use & back)):
+        yield (
+            f"The last cell used {', '.join(names)}. Any change that only {name_ranks(dead)} made "
+            "to them in that cell is gone."
+        )
 
 
 def _outcomes(contents: Contents, plan: Plan, own: RankPlan) -> dict[str, str]:

@@ -142,7 +142,20 @@ def spread_seeds(model: Any, process_set: Any = EVERYONE) -> None:
     first = process_sets.gather([state.numpy() for state in states], process_set)[0]
     for state, value in zip(states, first, strict=False):
         if offset := process_set.ranks.index(hvd.rank()):
-            state.assign([(int(value[0]) + 1_000_003 * offset) % 2**31, value[1]])
+            state.assign(_seed_for(value, offset))
+
+
+def shift_copied_seeds(model: Any, source: int) -> None:
+    """A rank that has a copy of another's model gets the random states that were its own."""
+    states = seed_states(model)
+    theirs = exchange.broadcast([state.numpy() for state in states], source)
+    for state, value in zip(states, theirs, strict=True):
+        if np.array_equal(state.numpy(), value):
+            state.assign(_seed_for(value, hvd.rank() - source))
+
+
+def _seed_for(state: np.ndarray, ranks_further: int) -> list[int]:
+    return [(int(state[0]) + 1_000_003 * ranks_further) % 2**31, state[1]]
 
 
 def average_statistics(model: Any, has_trained: bool = True, process_set: Any = EVERYONE) -> None:

@@ -66,6 +66,11 @@ class Census:
 
     def take_after_job(self, gather: Gather) -> None:
         self._take(gather, self._named)
+        self._named = set()
+
+    def in_use(self) -> list[str]:
+        """The variables that a job which is not over may have changed, on any rank."""
+        return sorted(self._may_have_changed(self._variables(), self._named))
 
     def _take(self, gather: Gather, named: set[str]) -> None:
         variables = self._variables()

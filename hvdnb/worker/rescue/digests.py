@@ -1,8 +1,11 @@
 """Digests of variables, which are equal for equal values on any rank."""
 
+import functools
+import gc
 import io
 import pickle
 import time
+from collections import deque
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -13,11 +16,13 @@ import xxhash
 
 from hvdnb.protocol.rescue import Digest
 from hvdnb.serialization.fingerprints import BOOKKEEPING, named
-from hvdnb.worker.rescue import memory_maps
+from hvdnb.worker.rescue import memory_maps, process_wide
 from hvdnb.worker.rescue.framework_objects import FrameworkObjects, Trainable
 
 _PIECE_BYTES = 16 * 1024**2
 _ANY_TRAINABLE = object()
+_CONTAINERS = (list, dict, set, deque, bytearray, tuple)
+_CACHED = type(functools.cache(abs))
 
 
 class Survey(cloudpickle.Pickler):
@@ -30,6 +35,8 @@ class Survey(cloudpickle.Pickler):
         self._objects = objects
         self._seen: dict[int, tuple[int, Any]] = {}
         self.trainables: list[tuple[Any, Trainable]] = []
+        # The objects in which lists and dicts may lie.
+        self._holders: list[Any] = [value]
         # The global names that its code uses.
         self.names: set[str] = set()
         # Two values with one of these in common may change together.
@@ -39,7 +46,9 @@ class Survey(cloudpickle.Pickler):
             self.dump(value)
             states = tuple(trainable.digest for _, trainable in self.trainables)
             self.digest = Digest(self._sink.hash.hexdigest(), states)
+            self.links |= _containers_in(self._holders)
         self.is_too_slow = self._sink.is_late
+        self._holders.clear()
         self._seen.clear()
 
     def reducer_override(self, value: Any) -> Any:
@@ -47,6 +56,8 @@ class Survey(cloudpickle.Pickler):
             return NotImplemented
         if id(value) in self._seen:
             return int, (self._seen[id(value)][0],)
+        if name := process_wide.name_of(value):
+            return tuple, (name,)
         if isinstance(value, np.ndarray | np.dtype) or callable(value) or _has_attributes(value):
             began = time.monotonic()
             description = self._describe(value)
@@ -60,6 +71,7 @@ class Survey(cloudpickle.Pickler):
             return tuple, ([value.co_code, value.co_consts, value.co_names, value.co_varnames],)
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             raise TypeError("an open file")
+        self._holders.append(value)
         return super().reducer_override(value)
 
     def _describe(self, value: Any) -> list[Any] | None:
@@ -71,10 +83,14 @@ class Survey(cloudpickle.Pickler):
             return [value.__name__]
         if isinstance(value, FunctionType):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            self._holders += [cells, value.__defaults__, value.__kwdefaults__, vars(value)]
             return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, vars(value)]
+        if is_cached_in_a_cell(value):
+            return [value.__wrapped__, value.cache_parameters()]
         if isinstance(value, type):
             left_out = {*BOOKKEEPING, "__dataclass_fields__"}
             members = {name: each for name, each in vars(value).items() if name not in left_out}
+            self._holders.append(members)
             return [value.__qualname__, value.__bases__, members]
         self.links.add(id(value))
         if trainable := self._objects.describe(value):
@@ -109,6 +125,25 @@ class _Sink:
         if time.monotonic() > self.due_at:
             self.is_late = True
             raise TimeoutError
+
+
+def is_cached_in_a_cell(value: Any) -> bool:
+    """A function with `functools.cache`, whose pickle would be no more than its name."""
+    return type(value) is _CACHED and value.__module__ == "__main__"
+
+
+def _containers_in(holders: list[Any]) -> set[int]:
+    """The ids of those that can change. pickle writes them without asking the pickler."""
+    found: dict[int, Any] = {}
+    level = [each for each in holders if not isinstance(each, FunctionType | type | ModuleType)]
+    while level:
+        inside = gc.get_referents(*level)
+        kinds = {kind for kind in set(map(type, inside)) if issubclass(kind, _CONTAINERS)}
+        level = [each for each in inside if type(each) in kinds] if kinds else []
+        fresh = {id(each): each for each in level if id(each) not in found}
+        found |= fresh
+        level = list(fresh.values())
+    return {key for key, each in found.items() if not isinstance(each, tuple)}
 
 
 def _has_attributes(value: Any) -> bool:

@@ -37,7 +37,11 @@ def place_of(array: np.ndarray) -> Place | None:
     return Place(*mapping, offset, array.dtype, array.shape, array.strides)
 
 
-def open_again(place: Place) -> Any:
+def open_again(place: Place, is_memmap: bool) -> Any:
     mode: Any = "r+" if place.is_writable else "r"
     whole = np.memmap(place.path, np.uint8, mode, place.start, place.size)
-    return np.ndarray(place.shape, place.dtype, whole, place.offset, place.strides)
+    kind = np.memmap if is_memmap else np.ndarray
+    array = np.ndarray.__new__(kind, place.shape, place.dtype, whole, place.offset, place.strides)
+    if is_memmap:
+        array.__array_finalize__(whole)  # For `flush`, `filename` and `mode`.
+    return array

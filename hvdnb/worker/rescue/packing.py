@@ -18,7 +18,8 @@ from hvdnb.errors import UsageError
 from hvdnb.serialization import tensorflow_objects
 from hvdnb.serialization.packing import Extension, pack
 from hvdnb.worker import stacks
-from hvdnb.worker.rescue import memory_maps
+from hvdnb.worker.rescue import memory_maps, process_wide
+from hvdnb.worker.rescue.digests import is_cached_in_a_cell
 from hvdnb.worker.rescue.framework_objects import FrameworkObjects
 
 # Two variables need not stay together for sharing one of these.
@@ -51,12 +52,17 @@ class _Extension(Extension):
             return by_value(_with_globals(value, self._globals))
         if isinstance(value, type | FunctionType | ModuleType):
             return by_value(value)  # The new workers import the user's files as these did.
+        if name := process_wide.name_of(value):
+            return process_wide.look_up, name
+        if is_cached_in_a_cell(value):
+            return _cache_again, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, CodeType) and value.co_filename in stacks.CELL_NAMES:
             path = value.co_filename
-            origin = path, stacks.CELL_NAMES[path], linecache.getlines(path)
+            # A list would count as shared, and tie all of a cell's functions together.
+            origin = path, stacks.CELL_NAMES[path], tuple(linecache.getlines(path))
             return _load_code, (marshal.dumps(value), *origin)
         if isinstance(value, np.ndarray) and (place := memory_maps.place_of(value)):
-            return memory_maps.open_again, (place,)
+            return memory_maps.open_again, (place, isinstance(value, np.memmap))
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             raise TypeError("a file belongs to the process that opened it")
         return self._objects.reduce(value) or tensorflow_objects.reduce(value, is_in_model=True)
@@ -83,9 +89,13 @@ def _with_globals(function: FunctionType, scope: dict[str, Any]) -> FunctionType
     return copy
 
 
-def _load_code(data: bytes, path: str, cell: str, lines: list[str]) -> CodeType:
+def _cache_again(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _load_code(data: bytes, path: str, cell: str, lines: tuple[str, ...]) -> CodeType:
     """With its lines, which AutoGraph and tracebacks need."""
-    linecache.cache[path] = (sum(map(len, lines)), None, lines, path)
+    linecache.cache[path] = (sum(map(len, lines)), None, list(lines), path)
     stacks.CELL_NAMES.setdefault(path, cell)
     return marshal.loads(data)
 

@@ -43,11 +43,15 @@ def define(groups: list[tuple[dict[str, str], list[Any]]], copies: bool) -> Fail
     return failures
 
 
+def has_digest(value: Any, digest: Digest | None) -> bool:
+    return digest is not None and Survey(value, worker().backend.objects).digest == digest
+
+
 def define_values(values: dict[str, Any], expected: dict[str, Digest]) -> Failures:
     """A value with an expected digest is the notebook's, which may have changed since."""
     failures: Failures = {}
     for name, value in values.items():
-        if name in expected and Survey(value, worker().backend.objects).digest != expected[name]:
+        if name in expected and not has_digest(value, expected[name]):
             failures[name] = "it has changed since the notebook sent it"
         else:
             _namespace()[name] = value

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import xxhash
@@ -64,13 +64,17 @@ class Saving:
                 variables[name].problem = _cause_of(parts) if isinstance(parts, UsageError) else ""
             self._advance()
         census = worker.census.tables if worker.census else []
+        in_use = []
+        if worker.census:
+            now = self._shell.variables()
+            in_use = [name for name in worker.census.in_use() if _may_be_changed(now.get(name))]
         settings = None
         try:
             settings = self._keep(packer.pack({"settings": self._settings(packer)}))
         except UsageError as error:
             remarks.append(f"LOST: the framework's global settings: {_cause_of(error)}.")
         lost = {name: why for name, why in worker.lost.items() if name not in variables}
-        return Saved(variables, self._groups, settings, census, lost, remarks)
+        return Saved(variables, self._groups, settings, census, lost, remarks, in_use)
 
     def _describe(self, name: str, value: Any) -> Variable:
         survey = Survey(value, self._objects)
@@ -94,12 +98,16 @@ class Saving:
 
     def _settings(self, packer: Packer) -> list[Callable[[], None]]:
         shell = self._shell
-        modules = sorted(name for name in shell.dotted_names if name in sys.modules)
+        modules = sorted(name for name in self._worker.dotted_names if name in sys.modules)
         imports = functools.partial(_set_up_imports, shell.import_path.own_entries(), modules)
         if not (own := self._objects.settings()):
             return [imports]
         parts = [bytes(part) for part in packer.pack({"settings": own})]
         return [imports, functools.partial(_set_up_framework, self._worker.spec.framework, parts)]
+
+
+def _may_be_changed(value: Any) -> bool:
+    return not isinstance(value, ModuleType | FunctionType | type)
 
 
 def _set_up_framework(framework: str, parts: list[bytes]) -> None:
@@ -111,6 +119,7 @@ def _set_up_framework(framework: str, parts: list[bytes]) -> None:
 def _set_up_imports(folders: list[str], modules: list[str]) -> None:
     """`import a.b` binds only `a`, which need not load `a.b`."""
     sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+    worker().dotted_names.update(modules)
     for name in modules:
         with suppress(Exception):  # A variable that needs it fails with the reason.
             import_module(name)
