@@ -84,8 +84,10 @@ def _load(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'hvdnb' has no attribute {name!r}")
     if _HOMES[name].startswith("training.") and name != "global_batch":
-        from hvdnb.worker.context import require_framework
+        from hvdnb.worker.context import framework, require_framework
 
+        if name == "check_sync" and framework() == "torch":
+            return import_module("hvdnb.backends.pytorch.replicas").check_sync
         require_framework(f"hvdnb.{name}")
     return getattr(import_module(f"hvdnb.{_HOMES[name]}"), name)
 

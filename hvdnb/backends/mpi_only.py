@@ -8,6 +8,7 @@ import numpy as np
 from hvdnb.errors import UsageError
 from hvdnb.worker import exchange
 from hvdnb.worker.backend import Backend, RankSetup
+from hvdnb.worker.context import framework
 from hvdnb.worker.supervisor import Supervisor
 
 
@@ -35,6 +36,10 @@ class _Hvd(RankInfo):
         return _gather(call, obj if self.rank() == root_rank else None)[root_rank]
 
     def __getattr__(self, name: str) -> Any:
+        if framework() == "torch":
+            raise AttributeError(
+                f"With --framework torch there is no hvd.{name}. Use torch.distributed."
+            )
         raise AttributeError(
             f"With --framework none there is no hvd.{name}. Use hvd.allgather_object, "
             "hvd.broadcast_object or mpi4py, or start the workers without that option."

@@ -415,6 +415,9 @@ class Cluster:
 
     def _pull(self, names: list[str], ranks: Ranks) -> list[dict[str, Any]]:
         with self._turn(updates=False) as runner:  # Nothing may keep a result from the user.
+            if self._spec.framework == "torch":
+                gather = "hvdnb.backends.pytorch.pulling:gather_shards"
+                self._call_on_ranks(gather, names, self._ranks(ranks))
             runner.submit(Pull, self._ranks(ranks), names=names)
             return runner.results(self._follow())
 

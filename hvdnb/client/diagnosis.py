@@ -51,8 +51,7 @@ def _stall(job: JobReport) -> CellError:
         state = "finished" if place is None else f"waiting at\n{place}"
         lines.append(f"{name_ranks(ranks)}: {state}")
     lines.append(
-        "Every rank must make the same collective calls, in the same order. For uneven data, "
-        "use hvdnb.fit."
+        f"Every rank must make the same collective calls, in the same order. {job.stall_remedy}"
     )
     waiting = [rank for rank in sorted(places) if places[rank] is not None]
     advice = " The workers keep their variables."

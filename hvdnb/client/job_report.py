@@ -20,6 +20,7 @@ class JobReport:
         self.waited_for: list[int] = []
         self.failures: dict[int, Failed] = {}
         self.stalls: dict[int, str | None] = {}
+        self.stall_remedy = ""
         self.finished: dict[int, Finished] = {}
         self.interrupts = 0
         # Set if the workers died, or had to be given up.
@@ -44,7 +45,7 @@ class JobReport:
             case Failed():
                 self.failures[rank] = event
             case Stalled():
-                self.stalls[rank] = event.place
+                self.stalls[rank], self.stall_remedy = event.place, event.remedy
             case Finished():
                 self.finished[rank] = event
 

@@ -1,5 +1,6 @@
 """Splits arrays into one consecutive part per rank, and joins such parts again."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from hvdnb.config.values import part_of
 from hvdnb.errors import UsageError
+from hvdnb.serialization.torch_objects import is_tensor
 
 
 def split(values: Mapping[str, Any], ranks: int) -> list[dict[str, Any]]:
@@ -32,9 +34,11 @@ def join(name: str, parts: Sequence[Any]) -> Any:
 
         return pandas.concat(parts)
     try:
+        if is_tensor(parts[0]):
+            return sys.modules["torch"].cat([part for part in parts if len(part)] or parts[:1])
         # A rank without rows often has an array of another shape or type.
         return np.concatenate([part for part in parts if len(part)] or parts[:1])
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(
             f"The parts of {name} cannot be joined along axis 0 ({error}). "
             f"`%hvd pull {name} --all` gives them as a list."

@@ -51,7 +51,10 @@ def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
         return
     if spec.container and not launcher.is_remote:
         check_paths(spec)
-    if spec.framework == "none":
+    is_here = not (spec.container or spec.python or launcher.is_remote)
+    if spec.framework == "torch" and is_here and not find_spec("torch"):
+        raise UsageError("--framework torch needs PyTorch. Install the extra hvdnb[torch].")
+    if spec.framework != "tensorflow":
         return
     try:
         if borrows_environment(spec) or not (spec.container or spec.python):

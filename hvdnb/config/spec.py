@@ -27,6 +27,8 @@ from hvdnb.config.values import parse_count, parse_duration, parse_indices, pars
 from hvdnb.errors import UsageError, suggestion
 from hvdnb.launchers.table import LAUNCHER_OPTIONS, LAUNCHERS, LauncherOptions, launchers_taking
 
+# What each framework takes, its default first.
+_STRATEGIES = {"tensorflow": ("horovod", "tf"), "torch": ("ddp",), "none": ("horovod",)}
 _SIZE_OPTIONS = ("workers", "per_node", "per_socket")
 
 
@@ -89,10 +91,10 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
     )
     fusion_threshold: int | None = option(None, parse_size, "128MB", "Horovod's fusion buffer")
     framework: str = option(
-        "tensorflow", one_of("tensorflow", "none"), "tensorflow|none", "what the workers load"
+        "tensorflow", one_of(*_STRATEGIES), "|".join(_STRATEGIES), "what the workers load"
     )
     strategy: str = option(
-        "horovod", one_of("horovod", "tf"), "horovod|tf", "tf also defines `strategy`"
+        "horovod", one_of("horovod", "tf", "ddp"), "horovod|tf|ddp", "tf also defines `strategy`; ddp is for torch"
     )
     legacy_keras: bool = switch("run Keras 2 (tf-keras) instead of Keras 3")
     seed: int | None = option(None, parse_seed, "N", "seed Python, NumPy and Keras on all ranks")
@@ -114,6 +116,7 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
         values: dict[str, Any] = {}
         for options in layers:
             values = _over(values, parse_options(options))
+        values.setdefault("strategy", _STRATEGIES[values.get("framework", "tensorflow")][0])
         spec = cls(**values)
         spec._check()
         return spec
@@ -129,8 +132,7 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
         self._check_one_launcher()
         if check := LAUNCHERS[self.possible_launchers()[0]].check:
             check(self)
-        if self.framework == "none":
-            self._check_no_framework()
+        self._check_framework()
         if self.per_socket and (others := self.given("workers", "per_node")):
             raise UsageError(f"{others[0]} and --per-socket both set the size. Give one of them.")
         if self.per_gpu and self.gpus == ():
@@ -152,12 +154,16 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
                     f"{flag(name)} needs --launcher {launcher}. Leave one of them out."
                 )
 
-    def _check_no_framework(self) -> None:
+    def _check_framework(self) -> None:
+        if self.strategy == "ddp" and self.framework != "torch":
+            raise UsageError("--strategy ddp is PyTorch's. Add --framework torch.")
         flags = self.given("legacy_keras", "fusion_threshold")
-        if self.strategy == "tf":
-            flags.append("--strategy tf")
-        if flags:
-            raise UsageError(f"{flags[0]} needs TensorFlow. Leave it out, or --framework none.")
+        if self.strategy not in _STRATEGIES[self.framework]:
+            flags.append(f"--strategy {self.strategy}")
+        if flags and self.framework != "tensorflow":
+            raise UsageError(
+                f"{flags[0]} needs TensorFlow. Leave it out, or --framework {self.framework}."
+            )
 
     @property
     def workers_per_gpu(self) -> int:

@@ -94,6 +94,8 @@ class Stalled(Event):
     """No rank can go on. `place` is where this one waits, or None if it has finished."""
 
     place: str | None
+    # What the framework's users do about data that gives the ranks different numbers of steps.
+    remedy: str = "For uneven data, use hvdnb.fit."
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import cloudpickle
 
 from hvdnb.errors import UsageError
 from hvdnb.internals.keras import all_layers
-from hvdnb.serialization import code, model_checks, tensorflow_objects
+from hvdnb.serialization import code, model_checks, tensorflow_objects, torch_objects
 from hvdnb.serialization.buffers import check_limit
 from hvdnb.serialization.fingerprints import instructions, is_installed_code, is_users_module
 from hvdnb.serialization.keras_copies import Copies
@@ -223,7 +223,7 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         if reduced := tensorflow_objects.reduce(value, is_in_model=self._way is not None):
             return reduced
-        return super().reducer_override(value)
+        return torch_objects.reduce(value) or super().reducer_override(value)
 
     def _reduce_code(self, value: Any) -> Any:
         by_value = functools.partial(cloudpickle.Pickler.reducer_override, self)

@@ -19,7 +19,11 @@ from hvdnb.worker.backend import Backend, RankSetup
 from hvdnb.worker.supervisor import Supervisor
 
 # For each value of --framework, the module whose `load` makes its back end.
-_BACKENDS = {"tensorflow": "hvdnb.backends.horovod_tf", "none": "hvdnb.backends.mpi_only"}
+_BACKENDS = {
+    "tensorflow": "hvdnb.backends.horovod_tf",
+    "torch": "hvdnb.backends.pytorch",
+    "none": "hvdnb.backends.mpi_only",
+}
 
 
 class Rank(NamedTuple):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.placement.layout import Placement
+from hvdnb.protocol.events import Stalled
 from hvdnb.worker.rescue.framework_objects import FrameworkObjects
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ class Activity:
 class Backend(ABC):
     """A framework in a worker. The supervisor's thread calls `begin_job`, `end_job` and `abort`
     on all ranks in the same order, so these may be collectives."""
+
+    stall_remedy = Stalled.remedy
 
     def __init__(self, setup: RankSetup) -> None:
         self.activity = Activity()

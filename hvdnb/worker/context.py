@@ -116,9 +116,19 @@ def worker() -> Worker:
     return _worker
 
 
+def framework() -> str | None:
+    """None outside a worker."""
+    return _worker and _worker.spec.framework
+
+
 def require_framework(name: str) -> None:
-    if _worker is not None and _worker.spec.framework == "none":
+    if framework() == "none":
         raise UsageError(f"{name} needs TensorFlow. Start the workers without --framework none.")
+    if framework() == "torch":
+        raise UsageError(
+            f"{name} is for Keras. With --framework torch, write the loop yourself, with "
+            "DistributedDataParallel, hvdnb.shard(loader) and hvdnb.progress."
+        )
 
 
 def note(text: str) -> None:

@@ -81,8 +81,9 @@ class Reporter:
             return
         for name, value in (logs or {}).items():
             if len(self._metrics) < MOST_METRICS or name in self._metrics:
-                with suppress(TypeError, ValueError):  # Only numbers are shown.
-                    self._metrics[str(name)] = f"{float(value):.4g}"
+                with suppress(TypeError, ValueError, RuntimeError):  # Only numbers are shown.
+                    number = value.detach() if hasattr(value, "detach") else value
+                    self._metrics[str(name)] = f"{float(number):.4g}"
         waited = self._worker.supervisor.waited_seconds()
         total_steps, for_input = self._earlier_steps + self.step, self._worker.input_seconds
         now = _Mark(time.monotonic(), waited, for_input, total_steps, self.samples)

@@ -208,7 +208,8 @@ class Supervisor:
                 job.last_loop_step = decision.last_loop_step
             if decision.stalled:
                 waits = job.phase == Phase.RUNNING
-                self._publish(Stalled(stacks.waiting_place(job.activity) if waits else None))
+                place = stacks.waiting_place(job.activity) if waits else None
+                self._publish(Stalled(place, self._backend.stall_remedy))
                 self._swap(job, reports[0])  # No rank may be released before it has told its place.
             if decision.add_process_sets and request:
                 self._add_process_sets(job, request)

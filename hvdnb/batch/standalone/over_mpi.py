@@ -143,7 +143,7 @@ class MpiGroup(Group):
     def _hear(self, event: Event) -> None:
         if isinstance(event, Stalled) and event.place:
             # The outermost frame is the script's call of run_cells.
-            event = Stalled(event.place.split("\n", 2)[-1])
+            event = replace(event, place=event.place.split("\n", 2)[-1])
         if isinstance(event, Progress):
             # One rank's rows would pass for the speed of all, so steps are shown.
             event = replace(event, samples_per_second=None)
