@@ -14,14 +14,16 @@ from hvdnb.internals.jupyter import IPYKERNEL, IPYPARALLEL, IPYTHON
 from hvdnb.internals.keras import KERAS, KERAS_2
 from hvdnb.internals.python import NUMPY, PYTHON
 from hvdnb.internals.tensorflow import TENSORFLOW
+from hvdnb.internals.torch import TORCH, TORCH_ON_DEMAND
 
 LIBRARIES = [HOROVOD, IPYKERNEL, IPYPARALLEL, IPYTHON, KERAS, KERAS_2, NUMPY, PYTHON, TENSORFLOW]
+LIBRARIES += [TORCH, TORCH_ON_DEMAND]
 PACKAGE = Path(hvdnb.__file__).parent
 TREES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 # Public in spite of their looks, or ends of longer names.
 NOT_PRIVATE = {"_asdict", "_exit", "_replace", "_a", "_args", "_end", "_batch_end", "_function"}
 NOT_PRIVATE |= {"_agent", "_no_tree_spawn", "_num_concurrent", "_keep_fqdn_hostnames"}
-NOT_PRIVATE |= {"_dynamic_ip", "_if_include", "_step", "_by_rank"}
+NOT_PRIVATE |= {"_dynamic_ip", "_if_include", "_step", "_by_rank", "_hooks"}
 NOT_PRIVATE |= {"_average", "_gradient_accumulator", "_exclude_from", "_output_shapes"}
 
 

@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _check(workload: Workload, spec: ClusterSpec) -> None:
     if workload.epochs and not workload.data:
         raise UsageError("--epochs needs real data. Add --data DIR, or use --seconds.")
+    if spec.framework == "torch" and (workload.data or workload.weights):
+        raise UsageError("--data and --weights need TensorFlow. With torch, leave them out.")
     if spec.container or choose_launcher(spec, Path()).is_remote:
         return  # Only the workers may see the files.
     if workload.data:
@@ -81,9 +83,8 @@ def _tune(
     def measure(more: tuning.Options) -> tuning.TuningResult:
         suite.say(f"trying {_flags(more) or 'the options as given'}")
         with suite.started(temporary | more) as cluster:
-            cluster.push(workload=workload)
-            source = f"from hvdnb.tools.bench.on_workers import Bench\nBench(workload).{part}()"
-            speed = cluster.run(source)[0]
+            suite.prepare(cluster, workload)
+            speed = cluster.run(f"on_workers.Bench(workload).{part}()")[0]
             return tuning.TuningResult(
                 speed.images_per_second, cluster._placements, cluster._topology
             )

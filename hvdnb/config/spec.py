@@ -94,7 +94,10 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
         "tensorflow", one_of(*_STRATEGIES), "|".join(_STRATEGIES), "what the workers load"
     )
     strategy: str = option(
-        "horovod", one_of("horovod", "tf", "ddp"), "horovod|tf|ddp", "tf also defines `strategy`; ddp is for torch"
+        "horovod",
+        one_of("horovod", "tf", "ddp"),
+        "horovod|tf|ddp",
+        "tf also defines `strategy`; ddp is for torch",
     )
     legacy_keras: bool = switch("run Keras 2 (tf-keras) instead of Keras 3")
     seed: int | None = option(None, parse_seed, "N", "seed Python, NumPy and Keras on all ranks")

@@ -36,8 +36,9 @@ TORCH_ON_DEMAND = Library(
     TORCH.remedy,
     private_names={
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
-        "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": (
-            "_is_root _pre_forward_hook_handle _post_forward_hook_handle"
+        "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": "_is_root",
+        "torch.distributed.fsdp._fully_shard._fully_shard": (
+            "_is_fsdp_managed_module _fsdp_use_orig_params"
         ),
         "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     },

@@ -6,6 +6,7 @@ from typing import Any
 
 # By a sharded tensor's id: the whole of it, which the ranks have gathered for a pull.
 gathered: dict[int, Any] = {}
+_FSDP_MARKS = "_is_fsdp_managed_module", "_fsdp_use_orig_params"
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
@@ -34,7 +35,7 @@ def reduce(value: Any) -> Any:
         return _itself, (value.module,)
     if _is_a(value, "torch._dynamo.eval_frame", "OptimizedModule"):
         return _itself, (value._orig_mod,)
-    if is_fsdp(value):
+    if _is_a(value, "torch.nn", "Module") and (is_fsdp(value) or _FSDP_MARKS[0] in vars(value)):
         return _without_fsdp(value)
     return None
 
@@ -93,12 +94,16 @@ def _itself(value: Any) -> Any:
 
 
 def _without_fsdp(module: Any) -> Any:
-    """`fully_shard` has given it another class, some state and two hooks."""
-    fsdp, classes = module._get_fsdp_state(), type(module).__mro__
-    plain = next(each for each in classes if not issubclass(each, classes[1]))
-    state = {name: each for name, each in vars(module).items() if "composable_api" not in name}
-    ours = {fsdp._pre_forward_hook_handle.id, fsdp._post_forward_hook_handle.id}
-    for name, hooks in state.items():
-        if name.startswith("_forward_") and isinstance(hooks, dict):
-            state[name] = type(hooks)((key, hooks[key]) for key in hooks if key not in ours)
+    """`fully_shard` has given it some state and hooks, and perhaps another class."""
+    plain = next(each for each in type(module).__mro__ if not _is_of_fsdp(each))
+    state = {}
+    for name, value in vars(module).items():
+        if name.endswith("_hooks") and isinstance(value, dict):
+            state[name] = type(value)(pair for pair in value.items() if not _is_of_fsdp(pair[1]))
+        elif "composable_api" not in name and name not in _FSDP_MARKS:
+            state[name] = value
     return object.__new__, (plain,), state
+
+
+def _is_of_fsdp(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("torch.distributed.fsdp")

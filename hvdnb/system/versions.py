@@ -1,4 +1,4 @@
-"""The releases of TensorFlow and Keras that hvdnb has been run with. Others are tried too."""
+"""The releases of the frameworks that hvdnb has been run with. Others are tried too."""
 
 import re
 from importlib import metadata
@@ -42,6 +42,7 @@ TESTED_TENSORFLOW = TestedRange(
     ("tensorflow", "tensorflow-cpu", "tensorflow-rocm", "tf-nightly", "tf-nightly-cpu"),
 )
 TESTED_KERAS = TestedRange("Keras", (3, 10), (3, 16), ("keras", "keras-nightly"))
+TESTED_TORCH = TestedRange("PyTorch", (2, 13), (2, 14), ("torch",))
 
 
 def with_untested_remark(failure: str) -> str:

@@ -22,7 +22,7 @@ def here(private_registry):
 @pytest.fixture
 def doctor(here, monkeypatch, capsys):
     """Runs `%hvd doctor --json`. The slow look at this process's own host is taken only once."""
-    monkeypatch.setattr(examination, "local_host", lambda data: here)
+    monkeypatch.setattr(examination, "local_host", lambda *_: here)
 
     def run(cluster, flags=""):
         monkeypatch.setattr(magics, "_current", cluster)

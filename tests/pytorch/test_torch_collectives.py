@@ -19,7 +19,10 @@ CASES = {
         [[1, 30], [2, 30], [3, 30]],
     ),
     "bfloat16": ("t = t.bfloat16(); dist.all_reduce(t); t.tolist()", [[6, 60]] * 3),
-    "scalar": ("t = torch.tensor(r + 2); dist.all_reduce(t, dist.ReduceOp.PRODUCT); int(t)", [24] * 3),
+    "scalar": (
+        "t = torch.tensor(r + 2); dist.all_reduce(t, dist.ReduceOp.PRODUCT); int(t)",
+        [24] * 3,
+    ),
     "bool": ("t = t > 2; dist.all_reduce(t, dist.ReduceOp.MIN); t.tolist()", [[False, True]] * 3),
     "empty": ("t = t[:0]; dist.all_reduce(t); dist.broadcast(t, 1); t.tolist()", [[]] * 3),
     "sparse": (
@@ -33,7 +36,10 @@ CASES = {
         "parts = [torch.zeros(i) for i in range(n)]; dist.all_gather(parts, t[:r]); torch.cat(parts).tolist()",
         [[2, 3, 30]] * 3,
     ),
-    "into_tensor": ("dist.all_gather_into_tensor(m := torch.zeros(n, 2), t); m.tolist()", [ALL] * 3),
+    "into_tensor": (
+        "dist.all_gather_into_tensor(m := torch.zeros(n, 2), t); m.tolist()",
+        [ALL] * 3,
+    ),
     "gather": (
         "dist.gather(t, parts if r == 1 else None, 1); torch.stack(parts).sum().item()",
         [0, 66, 0],
@@ -105,7 +111,10 @@ def test_the_workers_load_no_tensorflow_and_stay_on_loopback(pair):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("dist.all_reduce(torch.ones(r + 1))", r"all_reduce\(1 x float32, SUM\), and rank 1 at all_reduce\(2 x"),
+        (
+            "dist.all_reduce(torch.ones(r + 1))",
+            r"all_reduce\(1 x float32, SUM\), and rank 1 at all_reduce\(2 x",
+        ),
         ("dist.broadcast(torch.ones(1), r)", r"src=0\), and rank 1 at broadcast"),
         ("dist.barrier() if r else dist.all_reduce(torch.ones(1))", "rank 1 at barrier"),
         ("dist.all_to_all_single(torch.ones(2), torch.ones(2 + 2 * r))", "do not fit together"),

@@ -64,7 +64,11 @@ def test_ranks_that_wait_in_different_groups_are_freed(trio):
         trio.run("dist.barrier([low, high, None][r])")
     with pytest.raises(hvdnb.CellError, match="ZeroDivisionError"):
         trio.run("1 / r; dist.new_group([0]), dist.barrier(low)")
-    assert trio.run("t = torch.ones(1); r and dist.all_reduce(t, group=high); t.item()") == [1, 2, 2]
+    assert trio.run("t = torch.ones(1); r and dist.all_reduce(t, group=high); t.item()") == [
+        1,
+        2,
+        2,
+    ]
     assert_healthy(trio)
 
 

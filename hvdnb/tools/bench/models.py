@@ -9,14 +9,10 @@ from keras import layers
 from hvdnb.tools.bench.workload import RESNET, Workload
 
 
-def default_classes(workload: Workload) -> int:
-    return 1000 if workload.model == RESNET else 10
-
-
 def build(workload: Workload, classes: int | None = None) -> Any:
     """Its outputs are logits."""
     keras.utils.set_random_seed(0)
-    shape, classes = workload.image_shape, classes or default_classes(workload)
+    shape, classes = workload.image_shape, classes or workload.classes
     if workload.model == RESNET:
         return keras.applications.ResNet50(
             weights=None, input_shape=shape, classes=classes, classifier_activation=None
@@ -48,4 +44,4 @@ def normalised(workload: Workload, image: Any) -> Any:
 def random_images(workload: Workload, rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(seed)
     images = random.random((rows, *workload.image_shape), np.float32)
-    return images, random.integers(0, default_classes(workload), rows)
+    return images, random.integers(0, workload.classes, rows)

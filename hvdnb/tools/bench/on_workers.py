@@ -1,9 +1,7 @@
-"""The measurements, run on every rank. The ranks agree on how many steps each one takes."""
+"""The measurements with TensorFlow, run on every rank."""
 
 import math
 import time
-from collections.abc import Callable
-from statistics import median
 from typing import Any
 
 import horovod.tensorflow as hvd
@@ -11,18 +9,15 @@ import keras
 import tensorflow as tf
 
 from hvdnb.errors import UsageError
-from hvdnb.tools.bench import models
+from hvdnb.tools.bench import models, timing
 from hvdnb.tools.bench.data import find_records
 from hvdnb.tools.bench.workload import Accuracy, Speed, Transfer, Workload
 from hvdnb.training.data import tfrecords
 from hvdnb.training.evaluation import evaluate
 from hvdnb.training.fit import fit
 from hvdnb.training.prediction import predict
-from hvdnb.worker import exchange
 from hvdnb.worker.context import note
 
-_ALLREDUCE_BYTES = [4, *(1024 * 16**power for power in range(5))]
-_SECONDS_PER_SIZE = 0.5
 _OWN: dict[str, Any] = {"data": "sharded", "verify": False}
 
 
@@ -40,10 +35,6 @@ class _Stopwatch(keras.callbacks.Callback):
     on_predict_begin, on_predict_end = on_train_begin, on_train_end
 
 
-def _slowest(seconds: float) -> float:
-    return max(exchange.gather(seconds))
-
-
 class Bench:
     """Measures one model on this rank."""
 
@@ -53,10 +44,7 @@ class Bench:
         try:
             self._model = models.build(workload, self._records.classes if self._records else None)
         except ValueError:
-            raise UsageError(
-                f"--image-size {workload.image_size} is too small for {workload.model}. "
-                "Give 32 or more."
-            ) from None
+            raise UsageError(workload.too_small()) from None
         if workload.weights:
             self._load(workload.weights)
         top_1 = keras.metrics.SparseCategoricalAccuracy("top_1")
@@ -72,17 +60,17 @@ class Bench:
         files = self._records.training if self._records else None
         data = self._batches(files)
 
-        def run(steps: int, verbose: int) -> float:
-            fit(model, data, steps_per_epoch=steps, verbose=verbose, callbacks=[watch], **_OWN)
+        def run(steps: int) -> float:
+            fit(model, data, steps_per_epoch=steps, verbose=0, callbacks=[watch], **_OWN)
             return watch.seconds
 
         if not (files and workload.epochs):
             before = model.get_weights() if workload.weights else None
-            speed = self._speed(run)
+            speed = timing.speed(workload, run)
             if before:  # The accuracy is to be that of the weights that were given.
                 model.set_weights(before)
             return speed
-        run(1, 0)
+        run(1)
         first_step = int(model.optimizer.iterations)
         fit(
             model,
@@ -93,7 +81,7 @@ class Bench:
             callbacks=[watch],
             parse=self._parse,
         )
-        steps, seconds = int(model.optimizer.iterations) - first_step, _slowest(watch.seconds)
+        steps, seconds = int(model.optimizer.iterations) - first_step, timing.slowest(watch.seconds)
         rows = int(model.metrics[0].count.numpy()) * workload.epochs  # Summed over the ranks.
         return Speed(rows / seconds, seconds / steps, steps)
 
@@ -102,11 +90,11 @@ class Bench:
         watch = _Stopwatch()
         data = self._batches(self._records.held_out if self._records else None)
 
-        def run(steps: int, verbose: int) -> float:
-            predict(self._model, data, steps=steps, verbose=verbose, callbacks=[watch], **_OWN)
+        def run(steps: int) -> float:
+            predict(self._model, data, steps=steps, verbose=0, callbacks=[watch], **_OWN)
             return watch.seconds
 
-        return self._speed(run)
+        return timing.speed(self._workload, run)
 
     def accuracy(self) -> Accuracy:
         assert self._records
@@ -118,16 +106,6 @@ class Bench:
                 "nothing. The speeds still hold. For an accuracy, give trained --weights."
             )
         return Accuracy(logs["top_1"], logs["top_5"], self._records.held_out_name)
-
-    def _speed(self, run: Callable[[int, int], float]) -> Speed:
-        wanted = self._workload.seconds
-        run(1, 0)  # Tracing.
-        steps, seconds = 1, _slowest(run(1, 0))
-        while seconds < 0.7 * wanted:
-            steps = min(30 * steps, math.ceil(steps * wanted / seconds))
-            seconds = _slowest(run(steps, 0))
-        images = steps * self._workload.batch_size * hvd.size()
-        return Speed(images / seconds, seconds / steps, steps)
 
     def _batches(self, files: list[str] | None) -> Any:
         """Full ones of this rank's own, without end."""
@@ -154,18 +132,8 @@ class Bench:
 
 
 def allreduce() -> list[Transfer]:
-    return [_time_allreduce(size) for size in _ALLREDUCE_BYTES]
+    return timing.transfers(tf.ones, _sum)
 
 
-def _time_allreduce(size: int) -> Transfer:
-    tensor = tf.ones(size // 4)
-
-    def once() -> float:
-        began = time.perf_counter()
-        hvd.allreduce(tensor, op=hvd.Sum, name=f"bench_{size}")[0].numpy()  # Waits for a GPU.
-        return time.perf_counter() - began
-
-    once()
-    repeats = max(3, min(200, int(_SECONDS_PER_SIZE / _slowest(once()))))
-    seconds = _slowest(median(once() for _ in range(repeats)))
-    return Transfer(size, seconds, size / seconds)
+def _sum(tensor: Any) -> None:
+    hvd.allreduce(tensor, op=hvd.Sum, name=f"bench_{len(tensor)}")[0].numpy()  # Waits for a GPU.

@@ -12,7 +12,6 @@ from hvdnb.placement.layout import Placement
 from hvdnb.tools.bench.workload import Accuracy, Speed, Transfer, Workload
 
 JSON_VERSION = 1
-_PRELUDE = "from hvdnb.tools.bench import on_workers"
 
 
 @dataclass
@@ -83,10 +82,16 @@ def started(options: dict[str, Any]) -> Iterator[Cluster]:
         yield cluster
 
 
+def prepare(cluster: Cluster, workload: Workload) -> None:
+    """Defines `workload` and the module `on_workers` there."""
+    module = "on_torch_workers" if cluster._spec.framework == "torch" else "on_workers"
+    cluster.push(workload=workload)
+    cluster.run(f"from hvdnb.tools.bench import {module} as on_workers")
+
+
 def measure(cluster: Cluster, workload: Workload, parts: Sequence[str]) -> Results:
     results = Results(workload, cluster._placements)
-    cluster.push(workload=workload)
-    cluster.run(_PRELUDE)
+    prepare(cluster, workload)
     if model_parts := [part for part in ("training", "inference") if part in parts]:
         cluster.run("bench = on_workers.Bench(workload)")
         if workload.data:

@@ -28,6 +28,14 @@ class Workload:
         side, channels = (224, 3) if self.model == RESNET else (28, 1)
         return self.image_size or side, self.image_size or side, channels
 
+    @property
+    def classes(self) -> int:
+        """Of synthetic data."""
+        return 1000 if self.model == RESNET else 10
+
+    def too_small(self) -> str:
+        return f"--image-size {self.image_size} is too small for {self.model}. Give 32 or more."
+
 
 @dataclass(frozen=True)
 class Speed:

@@ -15,10 +15,12 @@ from hvdnb.tools.doctor.report import DoctorReport
 def run_doctor(arguments: argparse.Namespace, cluster: Cluster | None = None) -> DoctorReport:
     if arguments.report:
         bug_report.check_destination(arguments.report)
-    findings = examine(arguments.data, cluster)
+    framework = arguments.framework or (cluster._spec.framework if cluster else "tensorflow")
+    findings = examine(arguments.data, cluster, framework)
     if arguments.gpu:
         with redirect_stdout(sys.stderr):  # The workers may print.
-            trials = [replace(f, hosts=tuple(findings.hosts)) for f in examine_gpus(cluster)]
+            found = examine_gpus(cluster, framework)
+        trials = [replace(finding, hosts=tuple(findings.hosts)) for finding in found]
         findings = replace(findings, findings=[*findings.findings, *trials])
     print(findings.as_json() if arguments.json else findings.as_text())
     if arguments.report:

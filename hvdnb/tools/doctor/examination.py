@@ -23,10 +23,12 @@ from hvdnb.tools.doctor.report import DoctorReport
 _HOST_CHECKS = "the workers' hosts, their versions and the network"
 
 
-def examine(data: Sequence[str] = (), cluster: Cluster | None = None) -> DoctorReport:
+def examine(
+    data: Sequence[str] = (), cluster: Cluster | None = None, framework: str = "tensorflow"
+) -> DoctorReport:
     """Without `data`, each host looks at its own working folder and $HVDNB_DATA."""
     paths = [os.path.abspath(os.path.expanduser(path)) for path in data]
-    return examine_from(local_host(paths), paths, cluster)
+    return examine_from(local_host(paths, framework), paths, cluster)
 
 
 def examine_from(here: HostFacts, data: Sequence[str], cluster: Cluster | None) -> DoctorReport:
@@ -42,7 +44,7 @@ def examine_from(here: HostFacts, data: Sequence[str], cluster: Cluster | None) 
     try:
         host_of_rank = cluster.run(socket.gethostname)
         first_ranks = [host_of_rank.index(name) for name in dict.fromkeys(host_of_rank)]
-        workers = cluster.run(worker_host, list(data), ranks=first_ranks)
+        workers = cluster.run(worker_host, list(data), cluster._spec.framework, ranks=first_ranks)
         for worker in workers:
             hosts.append(worker.name)
             findings += judge_host(worker, needs_fabric=len(workers) > 1)

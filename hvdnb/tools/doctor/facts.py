@@ -21,6 +21,7 @@ class SoftwareFacts:
     horovod_has_nccl: bool | None = None  # None unless Horovod loads
     tensorflow_has_cuda: bool = False
     tensorflow_gpus: int | None = None  # None unless TensorFlow answers
+    torch_gpus: int | None = None  # None unless PyTorch is asked, and loads
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,11 @@ def add_doctor_options(parser: argparse.ArgumentParser) -> None:
         "--gpu", action="store_true", help="also train on the GPUs, and try the usual faults"
     )
     parser.add_argument(
+        "--framework",
+        choices=("tensorflow", "torch"),
+        help="the one to check (default: that of the workers, or tensorflow)",
+    )
+    parser.add_argument(
         "--report",
         type=lambda text: Path(text).expanduser(),
         metavar="FILE",

@@ -21,21 +21,22 @@ from hvdnb.tools.doctor.gather.software import loaded_software, probed_software
 from hvdnb.tools.doctor.gather.storage import default_data, describe_storage
 
 
-def local_host(data: Sequence[str]) -> HostFacts:
+def local_host(data: Sequence[str], framework: str = "tensorflow") -> HostFacts:
     try:
         mpi = toolchain.find_mpi()
     except (HvdnbError, OSError) as error:
-        return _host(probed_software({}), Failure("error", str(error)), data)
+        return _host(probed_software({}, framework=framework), Failure("error", str(error)), data)
     library = os.path.realpath(mpi.library)
     launcher = LauncherFacts(
         mpi.mpiexec, mpi.flavour, mpi.version, library, _mpi_linked_to_horovod()
     )
     # Workers point mpi4py at the launcher's library, so the probe does too.
-    return _host(probed_software({"MPI4PY_LIBMPI": mpi.library}), launcher, data)
+    software = probed_software({"MPI4PY_LIBMPI": mpi.library}, framework=framework)
+    return _host(software, launcher, data)
 
 
-def worker_host(data: Sequence[str]) -> HostFacts:
-    return _host(loaded_software(), None, data)
+def worker_host(data: Sequence[str], framework: str) -> HostFacts:
+    return _host(loaded_software(framework), None, data)
 
 
 def _host(

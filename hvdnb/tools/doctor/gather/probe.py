@@ -15,6 +15,7 @@ from importlib import import_module
 from typing import Any
 
 STEPS = ("mpi4py", "tensorflow", "keras", "horovod", "gpus")
+TORCH_STEPS = ("mpi4py", "torch")
 NEED_TENSORFLOW = ("keras", "horovod", "gpus")
 
 
@@ -64,7 +65,20 @@ def _gpus() -> dict[str, Any]:
     }
 
 
+def _torch() -> dict[str, Any]:
+    torch = import_module("torch")
+    return {
+        "versions": {"PyTorch": str(torch.__version__)},
+        "torch_gpus": torch.cuda.device_count(),
+    }
+
+
 _DESCRIBERS = dict(zip(STEPS, (_mpi4py, _tensorflow, _keras, _horovod, _gpus), strict=True))
+_DESCRIBERS["torch"] = _torch
+
+
+def steps_for(framework: str) -> tuple[str, ...]:
+    return TORCH_STEPS if framework == "torch" else STEPS
 
 
 def _loaded_mpi_libraries() -> list[str]:

@@ -23,7 +23,9 @@ _TIMEOUT = 180
 Answers = dict[str, dict[str, Any]]
 
 
-def probed_software(mpi_environment: Mapping[str, str], timeout: float = _TIMEOUT) -> SoftwareFacts:
+def probed_software(
+    mpi_environment: Mapping[str, str], timeout: float = _TIMEOUT, framework: str = "tensorflow"
+) -> SoftwareFacts:
     """Imports the frameworks in a child process, and in a new one after each failure."""
     environment = {
         **os.environ,
@@ -33,7 +35,7 @@ def probed_software(mpi_environment: Mapping[str, str], timeout: float = _TIMEOU
         "MPLBACKEND": "agg",
     }
     answers: Answers = {}
-    remaining = list(probe.STEPS)
+    remaining = list(probe.steps_for(framework))
     while remaining:
         answers |= _run_probe(remaining, environment, timeout)
         futile = probe.NEED_TENSORFLOW if "failure" in answers.get("tensorflow", {}) else ()
@@ -41,9 +43,9 @@ def probed_software(mpi_environment: Mapping[str, str], timeout: float = _TIMEOU
     return _combine(answers)
 
 
-def loaded_software() -> SoftwareFacts:
+def loaded_software(framework: str) -> SoftwareFacts:
     """For a worker: a child of it would inherit its place in the MPI world."""
-    return _combine({step: probe.take(step) for step in probe.STEPS})
+    return _combine({step: probe.take(step) for step in probe.steps_for(framework)})
 
 
 def _run_probe(steps: list[str], environment: dict[str, str], timeout: float) -> Answers:

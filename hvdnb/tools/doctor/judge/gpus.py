@@ -1,4 +1,4 @@
-"""Whether TensorFlow sees the GPUs, and Horovod can reduce on them."""
+"""Whether the framework sees the GPUs, and Horovod can reduce on them."""
 
 from collections.abc import Iterator
 
@@ -56,6 +56,20 @@ def judge_gpus(host: HostFacts) -> Iterator[Finding]:
             "problem",
             "This TensorFlow was built without CUDA, so it cannot use the host's GPUs.",
             f"{_INSTALL} after uninstalling it, then `hvdnb setup`. {_OPT_OUT}",
+        )
+
+
+def judge_torch_gpus(host: HostFacts) -> Iterator[Finding]:
+    if (seen := host.software.torch_gpus) is None:
+        return
+    if seen >= host.gpus:
+        yield Finding("gpus", "ok", f"PyTorch sees {count_of(seen, 'GPU') if seen else 'no GPUs'}.")
+    else:
+        yield Finding(
+            "gpus",
+            "warning" if seen else "problem",
+            f"PyTorch sees {seen} of {count_of(host.gpus, 'GPU')}.",
+            f"Install a build of torch that fits the driver which nvidia-smi names. {_OPT_OUT}",
         )
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding
-from hvdnb.tools.doctor.judge.gpus import judge_gpus, judge_nccl
+from hvdnb.tools.doctor.judge.gpus import judge_gpus, judge_nccl, judge_torch_gpus
 from hvdnb.tools.doctor.judge.imports import judge_imports
 from hvdnb.tools.doctor.judge.machine import judge_cpu, judge_fabric, judge_open_files
 from hvdnb.tools.doctor.judge.mpi import judge_mpi
@@ -17,6 +17,7 @@ def judge_host(host: HostFacts, needs_fabric: bool = False) -> list[Finding]:
         *judge_imports(host.software),
         *judge_mpi(host.software, host.launcher),
         *judge_gpus(host),
+        *judge_torch_gpus(host),
         *judge_nccl(host),
         *judge_fabric(host, needs_fabric),
         *judge_open_files(host.open_files),

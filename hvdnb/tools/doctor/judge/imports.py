@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from hvdnb.system.error_hints import explain
-from hvdnb.system.versions import TESTED_KERAS, TESTED_TENSORFLOW, version_numbers
+from hvdnb.system.versions import TESTED_KERAS, TESTED_TENSORFLOW, TESTED_TORCH, version_numbers
 from hvdnb.tools.doctor.facts import Failure, SoftwareFacts
 from hvdnb.tools.doctor.finding import Finding
 
 _NAMES = {"mpi4py": "mpi4py", "tensorflow": "TensorFlow", "keras": "Keras", "horovod": "Horovod"}
-_TESTED = {"tensorflow": TESTED_TENSORFLOW, "keras": TESTED_KERAS}
+_NAMES["torch"] = "PyTorch"
+_TESTED = {"tensorflow": TESTED_TENSORFLOW, "keras": TESTED_KERAS, "torch": TESTED_TORCH}
 
 
 def judge_imports(software: SoftwareFacts) -> Iterator[Finding]:

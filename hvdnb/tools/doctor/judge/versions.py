@@ -6,7 +6,17 @@ from hvdnb.system.versions import version_numbers
 from hvdnb.tools.doctor.facts import HostFacts
 from hvdnb.tools.doctor.finding import Finding, name_hosts
 
-_COMPARED = ("Python", "hvdnb", "TensorFlow", "Keras", "Horovod", "mpi4py", "MPI", "NCCL")
+_COMPARED = (
+    "Python",
+    "hvdnb",
+    "TensorFlow",
+    "Keras",
+    "PyTorch",
+    "Horovod",
+    "mpi4py",
+    "MPI",
+    "NCCL",
+)
 # Pickled code and hvdnb's messages have to be understood at both ends.
 _SHARED_WITH_NOTEBOOK = ("Python", "hvdnb")
 _REMEDY = (

@@ -1,0 +1,1 @@
+"""The cells that `hvdnb doctor --gpu` runs, with the same names for each framework."""
