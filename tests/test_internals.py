@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import hvdnb
-from hvdnb.internals.horovod import HOROVOD
+from hvdnb.internals.horovod import HOROVOD, HOROVOD_TORCH
 from hvdnb.internals.jupyter import IPYKERNEL, IPYPARALLEL, IPYTHON
 from hvdnb.internals.keras import KERAS, KERAS_2
 from hvdnb.internals.python import NUMPY, PYTHON
@@ -17,7 +17,7 @@ from hvdnb.internals.tensorflow import TENSORFLOW
 from hvdnb.internals.torch import TORCH, TORCH_ON_DEMAND
 
 LIBRARIES = [HOROVOD, IPYKERNEL, IPYPARALLEL, IPYTHON, KERAS, KERAS_2, NUMPY, PYTHON, TENSORFLOW]
-LIBRARIES += [TORCH, TORCH_ON_DEMAND]
+LIBRARIES += [HOROVOD_TORCH, TORCH, TORCH_ON_DEMAND]
 PACKAGE = Path(hvdnb.__file__).parent
 TREES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 # Public in spite of their looks, or ends of longer names.

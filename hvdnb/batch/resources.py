@@ -88,7 +88,8 @@ class Resources:
         value = getattr(self.spec, name)
         if name == "env":
             return [*value, *self.inherited]
-        if value == getattr(ClusterSpec(), name):
+        usual = ClusterSpec.from_options({"framework": self.spec.framework})
+        if value == getattr(usual if name == "strategy" else ClusterSpec(), name):
             return None
         if value is True:
             return True

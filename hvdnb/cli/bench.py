@@ -65,6 +65,8 @@ def _check(workload: Workload, spec: ClusterSpec) -> None:
         raise UsageError("--epochs needs real data. Add --data DIR, or use --seconds.")
     if spec.framework == "torch" and (workload.data or workload.weights):
         raise UsageError("--data and --weights need TensorFlow. With torch, leave them out.")
+    if spec.framework == "torch" and spec.uses_horovod:
+        raise UsageError("With torch, the benchmark measures DDP. Leave out --strategy horovod.")
     if spec.container or choose_launcher(spec, Path()).is_remote:
         return  # Only the workers may see the files.
     if workload.data:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from hvdnb.toolchain import set_up
+from hvdnb.errors import UsageError
+from hvdnb.toolchain import find_mpi, set_up
 from hvdnb.toolchain.environment import installed_horovod
 from hvdnb.toolchain.store import Report
 
@@ -32,11 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="compile anew and replace the installed Horovod"
     )
+    parser.add_argument(
+        "--framework",
+        choices=("tensorflow", "torch"),
+        help="torch builds horovod.torch, which only --strategy horovod needs",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     console = Console()
     with _progress_bars(console) if console.is_terminal else _plain_lines() as report:
+        if args.framework == "torch":
+            return _set_up_for_torch(args, report)
         mpi = set_up(
             mpiexec=args.mpiexec, gpu=args.gpu, source=args.source, force=args.force, report=report
         )
@@ -45,6 +53,17 @@ def run(args: argparse.Namespace) -> int:
     origin = "used as it is" if horovod.is_provided else f"built for {horovod.build['for']}"
     print(f"Horovod is ready: {horovod.folder} ({origin})")
     print(f"MPI: {mpi.mpiexec} ({mpi.flavour} {mpi.version})")
+    return 0
+
+
+def _set_up_for_torch(args: argparse.Namespace, report: Report) -> int:
+    from hvdnb.toolchain.torch_binding import ensure_torch_binding
+
+    if args.gpu:
+        raise UsageError("horovod.torch is built for CPUs only. DDP on GPUs needs no setup.")
+    mpi = find_mpi(args.mpiexec)
+    folder = ensure_torch_binding(mpi, report, source=args.source, force=args.force)
+    print(f"horovod.torch is ready: {folder}")
     return 0
 
 

@@ -54,24 +54,32 @@ def prepare(spec: ClusterSpec, view: TextView, replaces_workers: bool) -> None:
     is_here = not (spec.container or spec.python or launcher.is_remote)
     if spec.framework == "torch" and is_here and not find_spec("torch"):
         raise UsageError("--framework torch needs PyTorch. Install the extra hvdnb[torch].")
-    if spec.framework != "tensorflow":
+    if not spec.uses_horovod:
         return
     try:
         if borrows_environment(spec) or not (spec.container or spec.python):
-            if spec.legacy_keras and not find_spec("tf_keras"):
-                raise UsageError(
-                    "--legacy-keras needs Keras 2. Install the extra hvdnb[legacy-keras]."
-                )
-            toolchain.ensure_horovod(mpiexec=spec.mpiexec, report=view.show_setup)
+            _set_up_this_environment(spec, view)
         elif not spec.container:
             _set_up_other_environment(spec, view, may_be_absent=launcher.is_remote)
     finally:
         view.end_setup()
 
 
+def _set_up_this_environment(spec: ClusterSpec, view: TextView) -> None:
+    if spec.framework == "torch":
+        from hvdnb.toolchain.torch_binding import ensure_torch_binding
+
+        ensure_torch_binding(toolchain.find_mpi(spec.mpiexec), view.show_setup)
+        return
+    if spec.legacy_keras and not find_spec("tf_keras"):
+        raise UsageError("--legacy-keras needs Keras 2. Install the extra hvdnb[legacy-keras].")
+    toolchain.ensure_horovod(mpiexec=spec.mpiexec, report=view.show_setup)
+
+
 def _set_up_other_environment(spec: ClusterSpec, view: TextView, may_be_absent: bool) -> None:
     command = python_command("hvdnb", "setup", python=spec.python)
     command += ["--mpiexec", spec.mpiexec] if spec.mpiexec else []
+    command += ["--framework", "torch"] if spec.framework == "torch" else []
     try:
         setup = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     except OSError as error:

@@ -28,7 +28,7 @@ from hvdnb.errors import UsageError, suggestion
 from hvdnb.launchers.table import LAUNCHER_OPTIONS, LAUNCHERS, LauncherOptions, launchers_taking
 
 # What each framework takes, its default first.
-_STRATEGIES = {"tensorflow": ("horovod", "tf"), "torch": ("ddp",), "none": ("horovod",)}
+_STRATEGIES = {"tensorflow": ("horovod", "tf"), "torch": ("ddp", "horovod"), "none": ("horovod",)}
 _SIZE_OPTIONS = ("workers", "per_node", "per_socket")
 
 
@@ -160,13 +160,19 @@ class ClusterSpec(LauncherOptions, _PlacementOptions):
     def _check_framework(self) -> None:
         if self.strategy == "ddp" and self.framework != "torch":
             raise UsageError("--strategy ddp is PyTorch's. Add --framework torch.")
-        flags = self.given("legacy_keras", "fusion_threshold")
+        flags = self.given("legacy_keras")
+        if not self.uses_horovod:
+            flags += self.given("fusion_threshold")
         if self.strategy not in _STRATEGIES[self.framework]:
             flags.append(f"--strategy {self.strategy}")
         if flags and self.framework != "tensorflow":
             raise UsageError(
                 f"{flags[0]} needs TensorFlow. Leave it out, or --framework {self.framework}."
             )
+
+    @property
+    def uses_horovod(self) -> bool:
+        return self.framework != "none" and self.strategy != "ddp"
 
     @property
     def workers_per_gpu(self) -> int:

@@ -35,3 +35,19 @@ HOROVOD = Library(
     },
     private_names={"horovod.tensorflow.mpi_ops": "_basics MPI_LIB"},
 )
+
+HOROVOD_TORCH = Library(
+    "Horovod",
+    "Let hvdnb build the tested one: `hvdnb setup --framework torch --force`.",
+    # Its `mpi_ops` also gets the patches that are listed above for TensorFlow's.
+    patches={
+        "horovod.torch.mpi_lib_v2": "horovod_torch_wait_and_clear",
+        "horovod.torch.optimizer._DistributedOptimizer": "_make_hook",
+    },
+    private_names={
+        "horovod.torch.mpi_ops": "_basics",
+        "horovod.torch.optimizer._DistributedOptimizer": (
+            "_handles _synchronized _allreduce_delay _group_counts"
+        ),
+    },
+)

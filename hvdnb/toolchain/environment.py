@@ -29,6 +29,8 @@ class TensorFlow:
     folder: Path
     distributions: list[str]  # such as "tensorflow-2.22.0"
     library_size: int  # tells apart builds that share a version, such as conda's and PyPI's
+    # Its name in Horovod's build.
+    target = "tensorflow"
 
     def supports_cuda(self) -> bool:
         info = self.folder / "python/platform/build_info.py"
@@ -40,6 +42,16 @@ class TensorFlow:
             if file.is_file() and (match := re.search(r"nccl-cu(\d+)", file.read_text("utf-8"))):
                 return match[1]
         return None
+
+
+@dataclass(frozen=True)
+class Torch:
+    """The installed PyTorch, as seen without importing it."""
+
+    folder: Path
+    distributions: list[str]
+    library_size: int
+    target = "pytorch"
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,14 @@ def installed_tensorflow() -> TensorFlow:
     matches = map(_TENSORFLOW_METADATA.fullmatch, os.listdir(folder.parent))
     size = sum(file.stat().st_size for file in folder.glob("libtensorflow_framework.so.2"))
     return TensorFlow(folder, sorted(match[1] for match in matches if match), size)
+
+
+def installed_torch() -> Torch:
+    folder = package_folder("torch")
+    if folder is None:
+        raise SetupError(f"PyTorch is not installed in {sys.prefix}. Install hvdnb[torch].")
+    size = sum(file.stat().st_size for file in folder.glob("lib/libtorch_cpu.so"))
+    return Torch(folder, sorted(info.stem for info in folder.parent.glob("torch-*-info")), size)
 
 
 def installed_horovod() -> Horovod | None:

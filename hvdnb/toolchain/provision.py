@@ -13,6 +13,7 @@ from hvdnb.toolchain.environment import (
     hides_install_folder,
     install_folder,
     installed_horovod,
+    installed_tensorflow,
     package_folder,
 )
 from hvdnb.toolchain.horovod.build import obtain_wheel
@@ -119,7 +120,7 @@ def _install(recipe: Recipe, source: str | None, log: Log, report: Report, *, fo
     if present and hides_install_folder(present):
         raise SetupError(f"{present.folder} would hide a new Horovod. {_unhide(present.folder)}")
     require_writable(install_folder())
-    expected = recipe.tensorflow.cuda_major() if recipe.cuda else None
+    expected = installed_tensorflow().cuda_major() if recipe.cuda else None
     if recipe.cuda and expected and recipe.cuda.major != expected:
         report(
             f"Warning: the toolkit is CUDA {recipe.cuda.version} but TensorFlow uses CUDA "

@@ -118,7 +118,7 @@ def worker() -> Worker:
 
 def framework() -> str | None:
     """None outside a worker."""
-    return _worker and _worker.spec.framework
+    return _worker.spec.framework if _worker else None
 
 
 def require_framework(name: str) -> None:

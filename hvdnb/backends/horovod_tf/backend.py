@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from horovod.tensorflow import mpi_ops
+
+from hvdnb.backends.horovod_core.lifecycle import Lifecycle
+from hvdnb.backends.horovod_core.runtime import Runtime, tune_fusion
 from hvdnb.backends.horovod_tf import gradient_path, horovod_names, tensorflow_setup, uncounted
-from hvdnb.backends.horovod_tf.activity import HorovodActivity
-from hvdnb.backends.horovod_tf.lifecycle import Lifecycle
 from hvdnb.backends.horovod_tf.rescue import TensorFlowObjects
-from hvdnb.backends.horovod_tf.runtime import Runtime, tune_fusion
 from hvdnb.errors import SetupError
 from hvdnb.internals.horovod import HOROVOD
 from hvdnb.training.data import sharding
@@ -24,8 +25,8 @@ class HorovodBackend(Backend):
         self._setup = setup
         self.objects = TensorFlowObjects()
         self._has_strategy = setup.spec.strategy == "tf"
-        activity = self.activity = HorovodActivity(self._has_strategy)
-        self._runtime = Runtime(setup.world.Dup(), activity, setup.our_cycle_time)
+        activity = self.activity = uncounted.TensorFlowActivity(self._has_strategy)
+        self._runtime = Runtime(mpi_ops, setup.world.Dup(), activity, setup.our_cycle_time)
         self._can_check_gpus = activity.has_nccl_edits
         on_gpu = bool(setup.placement.gpu)
         self.notes = tune_fusion(self._runtime, on_gpu, setup.spans_hosts, setup.our_cycle_time)

@@ -5,12 +5,27 @@ All that can be seen of them is that the main thread is inside one, or inside a 
 
 import traceback
 
+from horovod.tensorflow import mpi_ops
 from tensorflow.python.eager import context
 
+from hvdnb.backends.horovod_core.activity import HorovodActivity
 from hvdnb.worker import stacks
 
 _STRATEGY_FILE = "cross_device_ops.py"
 _ABORTED = 10  # TensorFlow's status code
+
+
+class TensorFlowActivity(HorovodActivity):
+    """Horovod's counters, and a look at the main thread for what they miss."""
+
+    def __init__(self, has_strategy: bool) -> None:
+        super().__init__(mpi_ops)
+        self._uncounted = ["collective"] if has_strategy else []
+        if not self.is_complete:
+            self._uncounted.append("horovod")
+
+    def may_be_waiting(self) -> bool:
+        return any(map(in_collective, self._uncounted))
 
 
 def in_collective(kind: str) -> bool:

@@ -25,19 +25,24 @@ class TorchActivity(Activity):
         self._recorded = 0
 
     def wait_until(self, is_over: Callable[[], bool]) -> None:
-        began, cpu = time.monotonic_ns(), time.thread_time()
+        began = time.monotonic_ns()
         self._entered += 1
         try:
-            while not is_over():
-                if time.monotonic_ns() < began + _SPIN_SECONDS * 1e9:
-                    os.sched_yield()
-                else:
-                    time.sleep(0.001)
-                    before, cpu = cpu, time.thread_time()
-                    self._cpu += cpu - before
+            self.poll(is_over)
         finally:
             self._left += 1
             self._waited += self._end_span(_WAITING, began)
+
+    def poll(self, is_over: Callable[[], bool]) -> None:
+        """Its CPU time does not count as computing."""
+        sleeps_from, cpu = time.monotonic() + _SPIN_SECONDS, time.thread_time()
+        while not is_over():
+            if time.monotonic() < sleeps_from:
+                os.sched_yield()
+            else:
+                time.sleep(0.001)
+                before, cpu = cpu, time.thread_time()
+                self._cpu += cpu - before
 
     @contextmanager
     def transferring(self, what: str) -> Iterator[None]:

@@ -36,13 +36,12 @@ class TorchBackend(MpiOnly):
 
     stall_remedy = "hvdnb.shard(loader) gives all ranks the same number of batches."
 
-    def __init__(self, setup: RankSetup) -> None:
+    def __init__(self, setup: RankSetup, activity: TorchActivity, steps: Steps) -> None:
         super().__init__(setup)
         self._comm = setup.world.Dup()
-        activity = self.activity = TorchActivity()
+        self.activity, self._steps = activity, steps
         nccl, self.notes = choose_nccl(setup)
         self.groups = Groups(setup.world, activity, nccl)
-        self._steps = Steps()
         self.objects = TorchObjects(self._steps)
         self._has_failed = self._drops_gathered = False
 

@@ -34,7 +34,7 @@ class Groups:
 
     def add(self, sets: Iterable[Ranks]) -> None:
         """On all ranks."""
-        for ranks in sets:
+        for ranks in [each for each in dict.fromkeys(sets) if each not in self._mailboxes]:
             self._mailboxes[ranks] = None
             if self._world.rank in ranks:
                 members = self._world.group.Incl(ranks)

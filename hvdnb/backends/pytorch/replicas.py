@@ -15,8 +15,6 @@ from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
 
 _MOST_LINES = 10
-_NOT_WRAPPED = "Wrap the model in DistributedDataParallel, which averages the gradients."
-_BYPASSED = "Call the DDP wrapper and not the model inside it, with one learning rate on all ranks."
 
 
 def digest(tensors: Iterable[Any]) -> str:
@@ -59,11 +57,10 @@ def record_trained(steps: Steps) -> None:
         return
     for optimizer in steps.optimizers.values():
         parameters = parameters_of(optimizer)
-        wrapper = steps.wrapper_of(parameters)
-        if any(map(is_sharded, parameters)):
+        replicas = steps.replicas_of(parameters)
+        if any(map(is_sharded, parameters)) or 0 < replicas < worker().size:
             continue
-        if wrapper is None:
-            name = f"the parameters of {type(optimizer).__name__}"
-            worker().fitted.append([name, digest(parameters), _NOT_WRAPPED])
-        elif wrapper.process_group.size() == worker().size:
-            worker().fitted.append([type(wrapper.module).__name__, digest(parameters), _BYPASSED])
+        wrapper = steps.wrapper_of(parameters)
+        name = type(optimizer if wrapper is None else wrapper.module).__name__
+        cause = steps.drift_despite_averaging if replicas else steps.drift_without_averaging
+        worker().fitted.append([name, digest(parameters), cause])

@@ -27,9 +27,9 @@ class TorchObjects(FrameworkObjects):
     def describe(self, value: Any) -> Trainable | None:
         if isinstance(value, torch.nn.Module):
             parameters = list(value.parameters())
-            wrapper = self._steps.wrapper_of(parameters)
+            is_reduced = self._steps.replicas_of(parameters) > 0
             # Batch statistics differ between replicas, until DDP's next forward pass.
-            tensors = parameters if wrapper is not None else [*parameters, *value.buffers()]
+            tensors = parameters if is_reduced else [*parameters, *value.buffers()]
             settings = [(type(each), each.extra_repr()) for each in value.modules()]
             return self._trainable(parameters, tensors, settings)
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
@@ -47,8 +47,7 @@ class TorchObjects(FrameworkObjects):
     def _trainable(self, parameters: list[Any], tensors: list[Any], settings: Any) -> Trainable:
         if any(map(torch_objects.is_sharded, tensors)):
             raise TypeError(_SHARDED)
-        wrapper = self._steps.wrapper_of(parameters)
-        is_replica = wrapper is not None and wrapper.process_group.size() == worker().size
+        is_replica = self._steps.replicas_of(parameters) == worker().size
         return Trainable(digest([*tensors, _as_tensor(repr(settings))]), is_replica)
 
     def stand_in(self, value: Any) -> Any:

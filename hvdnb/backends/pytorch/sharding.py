@@ -125,6 +125,6 @@ class OwnItems(IterableDataset):
                 yield turn[self._rank % len(turn)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         if context._worker:  # It may have been another rank's, or cut for another size.
             self._rank, self._size = worker().rank, worker().size

@@ -22,8 +22,18 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def first_trained(parameters: list[Any]) -> Any:
+    return next((each for each in parameters if each.requires_grad), None)
+
+
 class Steps:
     """Knows the worker's DDP wrappers, and what the current job has trained."""
+
+    # What the drift guard advises.
+    drift_without_averaging = "Wrap the model in DistributedDataParallel."
+    drift_despite_averaging = (
+        "Call the DDP wrapper and not the model inside it, with one learning rate on all ranks."
+    )
 
     def __init__(self) -> None:
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -52,9 +62,14 @@ class Steps:
         whole = staticmethod(lambda step: self._as_a_whole(with_hooks(step)))
         TORCH.patch(torch.optim.Optimizer, "profile_hook_step", whole)
 
+    def replicas_of(self, parameters: list[Any]) -> int:
+        """Over how many ranks their gradients are averaged. 0 if nothing is known to do that."""
+        wrapper = self.wrapper_of(parameters)
+        return 0 if wrapper is None else wrapper.process_group.size()
+
     def wrapper_of(self, parameters: list[Any]) -> Any:
-        """The DDP wrapper that reduces the first of these that is trained, or None."""
-        first = next((each for each in parameters if each.requires_grad), None)
+        """The DDP wrapper that reduces them, or None."""
+        first = first_trained(parameters)
         for wrapper in list(self._wrappers):
             if any(each is first for each in wrapper._module_parameters):
                 return wrapper
@@ -86,9 +101,7 @@ class Steps:
             if args or kwargs.get("closure"):
                 return self._take(optimizer, lambda: step(optimizer, *args, **kwargs))
             with interrupts.postponed():
-                for group in self._groups_of(optimizer):
-                    with group.channel.meeting("optimizer.step()"):
-                        pass
+                self._agree_on_step(optimizer)
                 with self._stepping:
                     return self._take(optimizer, lambda: step(optimizer, *args, **kwargs))
 
@@ -104,6 +117,11 @@ class Steps:
         # By which a rescue knows the rank that has come furthest.
         optimizer._hvdnb_steps = getattr(optimizer, "_hvdnb_steps", 0) + 1
         return result
+
+    def _agree_on_step(self, optimizer: Any) -> None:
+        for group in self._groups_of(optimizer):
+            with group.channel.meeting("optimizer.step()"):
+                pass
 
     def _groups_of(self, optimizer: Any) -> list[Any]:
         parameters = parameters_of(optimizer)

@@ -29,6 +29,24 @@ def load_torch(setup: RankSetup) -> list[str]:
     return _choose_device(setup) if setup.placement.gpu else []
 
 
+def find_horovod() -> None:
+    """Puts it on the path, in front of the one for TensorFlow."""
+    import torch
+
+    from hvdnb.toolchain.torch_binding import find_torch_binding
+
+    if torch.cuda.is_initialized():
+        raise SetupError(
+            "horovod.torch is built for CPUs. Add --gpus none, or leave out --strategy horovod."
+        )
+    if not (folder := find_torch_binding()):
+        raise SetupError(
+            f"This host has no horovod.torch. Run `{sys.executable} -m hvdnb setup --framework "
+            "torch` there."
+        )
+    sys.path.insert(0, str(folder))
+
+
 def _set_variables(setup: RankSetup) -> None:
     hosts = setup.world.allgather(setup.placement.host)
     nodes = list(dict.fromkeys(hosts))

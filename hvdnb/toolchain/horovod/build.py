@@ -89,7 +89,7 @@ def _build(
 
     report("Compiling Horovod", 0.0)
     jobs = str(tools.jobs_for_this_machine())
-    make = [cmake, "--build", str(objects), "--target", "tensorflow", "--parallel", jobs]
+    make = [cmake, "--build", str(objects), "--target", recipe.framework.target, "--parallel", jobs]
     _check(log.run(make, environment, on_line=follow), "compiled", recipe)
 
     record = {"key": recipe.key, "for": str(recipe), "cuda": recipe.cuda and asdict(recipe.cuda)}
@@ -100,18 +100,20 @@ def _build(
 
 def _environment(recipe: Recipe, compiler: str, work: Path) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not _FOREIGN_VARIABLES.fullmatch(k)}
+    wanted = {recipe.framework.target.upper(), "MPI"}
+    unwanted = {"TENSORFLOW", "PYTORCH", "GLOO", "MXNET", "NVTX"} - wanted
     environment = inherited | {
         **recipe.mpi.environment,
         "CXX": compiler,
         "TMPDIR": str(work),
         "HOROVOD_BUILD_ARCH_FLAGS": recipe.cpu_flags or " ",  # empty would mean: detect them
-        **{f"HOROVOD_WITH_{name}": "1" for name in ("TENSORFLOW", "MPI")},
-        **{f"HOROVOD_WITHOUT_{name}": "1" for name in ("GLOO", "PYTORCH", "MXNET", "NVTX")},
+        **{f"HOROVOD_WITH_{name}": "1" for name in wanted},
+        **{f"HOROVOD_WITHOUT_{name}": "1" for name in unwanted},
     }
-    if " " in str(recipe.tensorflow.folder):
+    if "TENSORFLOW" in wanted and " " in str(recipe.framework.folder):
         # Horovod splits TensorFlow's flags at spaces, so show it TensorFlow under another path.
         (work / "alias").mkdir()
-        (work / "alias/tensorflow").symlink_to(recipe.tensorflow.folder)
+        (work / "alias/tensorflow").symlink_to(recipe.framework.folder)
         paths = [str(work / "alias"), inherited.get("PYTHONPATH")]
         environment["PYTHONPATH"] = ":".join(filter(None, paths))
     if recipe.cuda:
@@ -166,6 +168,8 @@ def _check(outcome: CommandResult, step: str, recipe: Recipe) -> None:
             f"Check that the CUDA in {recipe.cuda.home} is complete (CUDA_HOME chooses another), "
             "or build without NCCL: `hvdnb setup --cpu`."
         )
+    elif recipe.framework.target == "pytorch":
+        remedy = "Check that the compiler supports C++20 (CXX chooses another), or use DDP."
     else:
         remedy = (
             "Check that `import tensorflow` works and that the compiler supports C++17 "

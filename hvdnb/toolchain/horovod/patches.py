@@ -161,3 +161,23 @@ CPU_EDITS = (
     + SENT_AT_ONCE
     + LONGEST_FILE_FIRST
 )
+
+_TORCH_BUILD = "horovod/torch/CMakeLists.txt"
+CURRENT_TORCH = (
+    Edit(_TORCH_BUILD, "set(CMAKE_CXX_STANDARD 14)", "set(CMAKE_CXX_STANDARD 20)"),
+    # Python 3.12 has no distutils.
+    Edit(
+        _TORCH_BUILD,
+        "from distutils.sysconfig import get_python_inc; print(get_python_inc())",
+        "import sysconfig; print(sysconfig.get_path('include'))",
+    ),
+    # This binding is for CPUs, whichever torch is installed.
+    Edit(
+        "cmake/Modules/FindPytorch.cmake",
+        "if(Pytorch_ROCM)\n",
+        "set(Pytorch_CUDA FALSE)\nset(Pytorch_ROCM FALSE)\n@@",
+    ),
+    Edit(_TORCH_BUILD, "${SOURCES} ${PYTORCH_SOURCES}", "${PYTORCH_SOURCES} ${SOURCES}"),
+)
+
+TORCH_EDITS = CURRENT_TORCH + REINITIALISATION + ACTIVITY

@@ -8,10 +8,10 @@ import sysconfig
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from hvdnb.toolchain.environment import TensorFlow, install_folder
+from hvdnb.toolchain.environment import TensorFlow, Torch, install_folder
 from hvdnb.toolchain.horovod.cuda import Cuda
 from hvdnb.toolchain.horovod.nccl_patches import NCCL_EDITS
-from hvdnb.toolchain.horovod.patches import CPU_EDITS, Edit
+from hvdnb.toolchain.horovod.patches import CPU_EDITS, TORCH_EDITS, Edit
 from hvdnb.toolchain.mpi.installation import Mpi
 from hvdnb.toolchain.store import digest
 
@@ -26,7 +26,7 @@ _PROCEDURE = 1
 class Recipe:
     """All that a Horovod build depends on. Equal recipes share a wheel."""
 
-    tensorflow: TensorFlow
+    framework: TensorFlow | Torch
     mpi: Mpi
     cuda: Cuda | None
     edits: tuple[Edit, ...]
@@ -36,7 +36,7 @@ class Recipe:
     @property
     def key(self) -> str:
         """Equal for two environments exactly when one wheel serves both."""
-        cuda = self.cuda
+        cuda, framework = self.cuda, self.framework
         return digest(
             {
                 "procedure": _PROCEDURE,
@@ -45,7 +45,7 @@ class Recipe:
                 "python": sysconfig.get_config_var("EXT_SUFFIX"),
                 "libc": platform.libc_ver(),
                 "cpu": self.cpu_flags,
-                "tensorflow": [self.tensorflow.distributions, self.tensorflow.library_size],
+                framework.target: [framework.distributions, framework.library_size],
                 "mpi": [self.mpi.flavour, self.mpi.version, Path(self.mpi.library).name],
                 "cuda": cuda and [cuda.version, cuda.nccl_version],
                 "rpath": self.rpath,
@@ -53,7 +53,7 @@ class Recipe:
         )
 
     def __str__(self) -> str:
-        parts = [*self.tensorflow.distributions, f"{self.mpi.flavour} {self.mpi.version}"]
+        parts = [*self.framework.distributions, f"{self.mpi.flavour} {self.mpi.version}"]
         if self.cuda:
             parts += [f"CUDA {self.cuda.version}", f"NCCL {self.cuda.nccl_version}"]
         return ", ".join(parts)
@@ -67,6 +67,11 @@ def make_recipe(tensorflow: TensorFlow, mpi: Mpi, cuda: Cuda | None) -> Recipe:
     # TensorFlow needs no entry: Horovod imports it before loading its own library.
     rpath = tuple(map(_rpath_entry, folders))
     return Recipe(tensorflow, mpi, cuda, NCCL_EDITS if cuda else CPU_EDITS, _cpu_flags(), rpath)
+
+
+def make_torch_recipe(torch: Torch, mpi: Mpi) -> Recipe:
+    rpath = (str(Path(mpi.library).parent.resolve()),)
+    return Recipe(torch, mpi, None, TORCH_EDITS, _cpu_flags(), rpath)
 
 
 def _rpath_entry(folder: Path) -> str:

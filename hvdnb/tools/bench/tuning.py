@@ -89,6 +89,6 @@ def _threads(spec: ClusterSpec, best: TuningResult) -> Iterator[Options]:
 
 
 def _fusion_thresholds(spec: ClusterSpec, best: TuningResult) -> Iterator[Options]:
-    if spec.framework == "tensorflow" and spec.fusion_threshold is None and len(best.workers) > 1:
+    if spec.uses_horovod and spec.fusion_threshold is None and len(best.workers) > 1:
         for size in _FUSION_THRESHOLDS["gpu" if best.workers[0].gpu else "cpu"]:
             yield {"fusion_threshold": size}

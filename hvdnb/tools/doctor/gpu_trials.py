@@ -23,7 +23,7 @@ def examine_gpus(like: Cluster | None, framework: str = "tensorflow") -> list[Fi
     """With the options of `like`, whose own workers and variables are left alone."""
     spec = like._spec if like else ClusterSpec()
     options: dict[str, Any] = vars(spec) | {"name": None, "keep": False}
-    if framework == "none" or framework != spec.framework:
+    if {framework, spec.framework} != {"tensorflow"}:
         options |= {"framework": "torch" if framework == "torch" else None, "strategy": None}
     if not choose_launcher(spec, Path()).is_remote and not like:
         gpus = len(visible_gpus()[0])

@@ -5,16 +5,13 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from horovod.tensorflow import mpi_ops
-
-from hvdnb.backends.horovod_tf import uncounted
 from hvdnb.worker.backend import Activity
 
 
 class HorovodActivity(Activity):
-    """A Horovod that hvdnb has not built has no counters, and neither has tf.distribute."""
+    """A Horovod that hvdnb has not built has no counters."""
 
-    def __init__(self, has_strategy: bool) -> None:
+    def __init__(self, mpi_ops: Any) -> None:
         self._library = mpi_ops._basics.MPI_LIB_CTYPES
         self.is_complete = hasattr(self._library, "horovod_hvdnb_record")
         self.has_nccl_edits = hasattr(self._library, "horovod_hvdnb_in_flight")
@@ -22,12 +19,9 @@ class HorovodActivity(Activity):
             self._library.horovod_hvdnb_in_flight.restype = ctypes.c_longlong
         # The ids of the threads that Horovod's last init has started.
         self.threads: set[str] = set()
-        self._uncounted = ["collective"] if has_strategy else []
         if self.is_complete:
             for counter in ("entered", "left", "waited", "communicated", "record"):
                 getattr(self._library, f"horovod_hvdnb_{counter}").restype = ctypes.c_longlong
-        else:
-            self._uncounted.append("horovod")
 
     def sleep_when_idle(self, milliseconds: int) -> None:
         if self.is_complete:
@@ -38,9 +32,6 @@ class HorovodActivity(Activity):
             return 0, 0
         left = self._library.horovod_hvdnb_left()
         return self._library.horovod_hvdnb_entered(), left
-
-    def may_be_waiting(self) -> bool:
-        return any(map(uncounted.in_collective, self._uncounted))
 
     def waited_seconds(self) -> float:
         return self._library.horovod_hvdnb_waited() / 1e9 if self.is_complete else 0.0

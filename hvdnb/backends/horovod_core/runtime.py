@@ -10,9 +10,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from horovod.tensorflow import mpi_ops
-
-from hvdnb.backends.horovod_tf.activity import HorovodActivity
+from hvdnb.backends.horovod_core.activity import HorovodActivity
 from hvdnb.worker.backend import Ranks
 
 _IDLE_MILLISECONDS = 50
@@ -24,11 +22,14 @@ _FUSION_BYTES_ON_ONE_HOST, _FUSION_BYTES_ACROSS_HOSTS = 512 * 1024, 4 * 1024**2
 class Runtime:
     """Horovod's background thread and process sets."""
 
-    def __init__(self, comm: Any, activity: HorovodActivity, tunes_cycle: bool) -> None:
-        self._comm = comm
+    def __init__(
+        self, mpi_ops: Any, comm: Any, activity: HorovodActivity, tunes_cycle: bool
+    ) -> None:
+        self.mpi_ops, self._comm = mpi_ops, comm
         self._activity = activity
         self._tunes_cycle = tunes_cycle
-        self._init, self._shutdown = mpi_ops.init, mpi_ops.shutdown
+        # torch's own `shutdown` would forget the handles that ranks are waiting for.
+        self._init, self._shutdown = mpi_ops.init, mpi_ops._basics.shutdown
         # Horovod forgets its process sets at shutdown and numbers them in the order given. Sets
         # are only ever appended here, so a number in a traced function keeps its meaning.
         self._process_sets: list[Ranks] = [tuple(range(comm.size))]
@@ -44,7 +45,7 @@ class Runtime:
         sleeps = self._tunes_cycle and len(self._process_sets) == 1
         self._activity.sleep_when_idle(_IDLE_MILLISECONDS if sleeps else 0)
         before = set(os.listdir("/proc/self/task"))
-        self._init(self._comm, [mpi_ops.ProcessSet(ranks) for ranks in self._process_sets[1:]])
+        self._init(self._comm, list(map(self.mpi_ops.ProcessSet, self._process_sets[1:])))
         atexit.unregister(self._shutdown)  # Each init registers it once more.
         self._activity.threads = set(os.listdir("/proc/self/task")) - before
         self._up = True

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from horovod.tensorflow import mpi_ops
 from mpi4py import MPI
 
-from hvdnb.backends.horovod_tf.runtime import Runtime
+from hvdnb.backends.horovod_core.runtime import Runtime
 from hvdnb.errors import UsageError
 from hvdnb.internals.horovod import HOROVOD
 from hvdnb.worker.backend import Ranks
@@ -16,7 +15,7 @@ from hvdnb.worker.supervisor import Supervisor
 _CONSTANTS = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
 
 
-def replace_in_horovod(function: str, replacement: Any) -> None:
+def replace_in_horovod(mpi_ops: Any, function: str, replacement: Any) -> None:
     """Horovod's modules import each other's functions by name, so each holds its own reference."""
     original = HOROVOD.original(mpi_ops, function)
     for name, module in list(sys.modules.items()):
@@ -38,13 +37,14 @@ class Lifecycle:
 
     def install(self) -> None:
         """Call while Horovod is up."""
+        mpi_ops = self._runtime.mpi_ops
         # These also have to answer between cells, and in a `finally` after a release.
         for name in (*_CONSTANTS, "is_initialized"):
-            replace_in_horovod(name, _constant(HOROVOD.original(mpi_ops, name)()))
+            replace_in_horovod(mpi_ops, name, _constant(HOROVOD.original(mpi_ops, name)()))
         for name in ("init", "shutdown", "add_process_set", "remove_process_set"):
-            replace_in_horovod(name, getattr(self, name))
+            replace_in_horovod(mpi_ops, name, getattr(self, name))
         if not self._runtime.built_by_hvdnb:
-            replace_in_horovod("join", self._refuse_join)
+            replace_in_horovod(mpi_ops, "join", self._refuse_join)
 
     def init(self, comm: Any = None, process_sets: Any = None) -> None:
         """Horovod is ready in every cell; this only registers `process_sets`."""
@@ -61,8 +61,8 @@ class Lifecycle:
 
     def add_process_set(self, process_set: Any) -> Any:
         """Registers a ProcessSet or list of ranks. Adding one again gives the same set."""
-        if not isinstance(process_set, mpi_ops.ProcessSet):
-            process_set = mpi_ops.ProcessSet(process_set)
+        if not isinstance(process_set, self._runtime.mpi_ops.ProcessSet):
+            process_set = self._runtime.mpi_ops.ProcessSet(process_set)
         self._register([process_set])
         return process_set
 
@@ -78,7 +78,7 @@ class Lifecycle:
         # A split communicator means another set on each rank, and all of them are wanted.
         from_comms: list[Ranks] = []
         for process_set in process_sets:
-            if not isinstance(process_set, mpi_ops.ProcessSet):
+            if not isinstance(process_set, self._runtime.mpi_ops.ProcessSet):
                 raise UsageError(f"{process_set!r} is no process set. Use hvd.ProcessSet([0, 1]).")
             is_listed = process_set.mpi_comm is None
             ranks = self._ranks_of(process_set.ranks if is_listed else process_set.mpi_comm)
