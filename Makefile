@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: setup sidebar demo lab lint test test-all test-long test-xla test-gpu test-release differential soak bench
+.PHONY: setup sidebar torch demo lab lint test test-all test-long test-xla test-gpu test-release differential soak bench
 
 # `hvdnb setup` returns at once when Horovod still fits the installed TensorFlow.
 setup: $(VENV)/installed
@@ -36,11 +37,15 @@ lint: $(VENV)/installed
 test: setup
 	$(BIN)/pytest -n 2 -m 'not slow and not system and not long'
 
-test-all: setup sidebar
+torch: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet '$(TORCH)' accelerate lightning-fabric
+
+test-all: setup sidebar torch
 	tests/testbed/install.sh
 	$(BIN)/pytest -n 2 -m 'not long'
 
-test-long: setup
+test-long: setup torch
+	$(BIN)/python -m pip install --quiet transformers
 	tests/testbed/install.sh
 	$(BIN)/pytest -n 2 -m long --ignore tests/release
 
@@ -51,6 +56,10 @@ test-gpu: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable '.[gpu]'
 	$(BIN)/hvdnb setup --gpu
 	$(BIN)/pytest --gpu tests/gpu
+	@# The two frameworks need different releases of CUDA's libraries.
+	$(PYTHON) -m venv $(VENV)/torch
+	$(VENV)/torch/bin/python -m pip install --quiet --editable '.[dev,torch]'
+	$(VENV)/torch/bin/pytest --gpu tests/pytorch
 
 test-release: setup
 	$(BIN)/pytest -rP tests/release
@@ -58,11 +67,12 @@ test-release: setup
 differential: setup
 	$(BIN)/python tests/differential/judge.py 500
 
-soak: setup
+soak: setup torch
 	$(BIN)/python tests/soak.py
 	$(BIN)/python tests/soak_deaths.py
+	PYTHONPATH=tests $(BIN)/python tests/pytorch/soak_torch.py
 
-bench: setup
+bench: setup torch
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/pipelines.py
 	$(BIN)/python benchmarks/batch_sizes.py --avx2
@@ -72,3 +82,4 @@ bench: setup
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/settings.py
+	$(BIN)/python benchmarks/pytorch.py

@@ -1,16 +1,18 @@
 """Runs the manual's examples. Those that need a cluster go as far as a dry run, or the parser."""
 
-import importlib
+import importlib.util
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import yaml
 from image_folders import make_images
 from pages import PAGES, ROOT, all_examples, examples
+from sandbox import require
 from support import Kernel, long
 
 from hvdnb.cli.main import main
@@ -98,9 +100,21 @@ def test_a_pages_cells(kernel, name):
     assert PAGES_AND_TRACES[name] in run_page(kernel, ROOT / f"docs/{name}.md")
 
 
+def test_the_page_on_pytorch(tmp_path):
+    require(importlib.util.find_spec("torch"), "PyTorch")
+    with closing(Kernel(tmp_path)) as kernel:
+        for example in examples(ROOT / "docs/pytorch.md", "python"):
+            kernel.ok(example)
+        assert (
+            kernel.value("type(model).__name__, (model(x) - y).abs().max().item() < 0.01")
+            == "Linear True"
+        )
+        kernel.ok("%hvd stop")
+
+
 def test_no_page_with_python_is_left_out():
     with_python = {page.stem for page in PAGES if examples(page, "python")}
-    assert with_python == {*PAGES_AND_TRACES, "README", "batch"}
+    assert with_python == {*PAGES_AND_TRACES, "README", "batch", "pytorch"}
 
 
 def commands(program):

@@ -2,10 +2,12 @@
 
 import os
 import re
+from importlib.util import find_spec
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from sandbox import require
 from support import processes_of
 
 from hvdnb.cli.main import main
@@ -70,6 +72,12 @@ def check_09(text):
     assert re.search(r"(?m)^7 ", text)
 
 
+def check_10(text):
+    assert "total: 3.0" in text and "ValueError: a bad batch" in text
+    (here,), (there,) = figures(text, "Sequential in the notebook:"), figures(text, "the workers:")
+    assert here == there > 0.8
+
+
 def shown(output):
     return output.get("text") or output.get("evalue") or output.get("data", {}).get("text/plain")
 
@@ -80,6 +88,8 @@ def shown(output):
 )
 @pytest.mark.slow
 def test_a_lesson_shows_what_it_teaches(name, tmp_path, monkeypatch):
+    if "pytorch" in name:
+        require(find_spec("torch"), "PyTorch")
     assert main(["examples", str(tmp_path)]) == 0
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "output/state"))
     before = set(os.listdir(tmp_path))
