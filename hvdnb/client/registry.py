@@ -232,7 +232,7 @@ def find(name: str, also_holding: bool = False) -> Record:
     ended = [record for record in all_records() if record.name == name]
     hint = suggestion(name, records) if records else "No cluster of yours is running."
     if ended:
-        hint = ended[-1].why_ended()
+        hint = ended[-1].why_ended() or ""
         if (ended[-1].folder / RESCUE_FOLDER).exists():
             hint += " %hvd recover brings back the variables that were rescued."
     raise UsageError(f"No cluster named {name!r} is running. {hint}")
