@@ -83,3 +83,4 @@ bench: setup torch
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/settings.py
 	$(BIN)/python benchmarks/pytorch.py
+	$(BIN)/python benchmarks/sweeps.py

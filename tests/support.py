@@ -111,6 +111,7 @@ def folder_of(cluster):
 class Outcome:
     # Pairs of seconds since the request, and message.
     timed: list = field(default_factory=list)
+    prompts: list = field(default_factory=list)
 
     def contents(self, *kinds):
         return [message["content"] for _, message in self.timed if message["msg_type"] in kinds]
@@ -146,8 +147,9 @@ class Kernel:
         self.client.wait_for_ready(60)
         self.ok("%load_ext hvdnb")
 
-    def run(self, source, interrupt_after=None, on_message=lambda message: None):
-        outcome, began = Outcome(), time.monotonic()
+    def run(self, source, interrupt_after=None, on_message=lambda message: None, typed=None):
+        """`typed` are the answers to its prompts. Without them nobody answers, as in nbclient."""
+        outcome, began, lines = Outcome(), time.monotonic(), iter(typed or ())
         if interrupt_after:
             threading.Timer(interrupt_after, self.manager.interrupt_kernel).start()
 
@@ -155,11 +157,19 @@ class Kernel:
             outcome.timed.append((time.monotonic() - began, message))
             on_message(message)
 
-        self.client.execute_interactive(source, timeout=150, stop_on_error=False, output_hook=hear)
+        def answer(message):
+            outcome.prompts.append(message["content"]["prompt"])
+            if (line := next(lines, None)) is None:
+                self.manager.interrupt_kernel()
+            else:
+                self.client.input(line() if callable(line) else line)
+
+        hooks = {"output_hook": hear, "stdin_hook": answer, "allow_stdin": typed is not None}
+        self.client.execute_interactive(source, timeout=150, stop_on_error=False, **hooks)
         return outcome
 
-    def ok(self, source):
-        outcome = self.run(source)
+    def ok(self, source, typed=None):
+        outcome = self.run(source, typed=typed)
         assert not outcome.error, outcome.error
         return outcome
 

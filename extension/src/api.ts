@@ -1,7 +1,7 @@
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
-import { Action, ClusterView, Form, FORMAT, Values, Verdict } from './model';
+import { Action, ClusterView, Form, FORMAT, PastCell, Values, Verdict } from './model';
 
 const NO_ROUTES =
   'The Jupyter server has not loaded hvdnb. Run `jupyter server extension enable hvdnb`, ' +
@@ -24,6 +24,11 @@ export class Api {
     return (await this.request<{ text: string }>(route)).text;
   }
 
+  async pastCells(folder: string): Promise<PastCell[]> {
+    const route = `runs${URLExt.objectToQueryString({ folder })}`;
+    return (await this.request<{ cells: PastCell[] }>(route)).cells;
+  }
+
   async act(id: string, action: Action): Promise<void> {
     await this.request(`clusters/${encodeURIComponent(id)}/${action}`, {});
   }
@@ -37,7 +42,7 @@ export class Api {
   }
 
   private async request<T>(route: string, body?: object): Promise<T> {
-    const url = URLExt.join(this.settings.baseUrl, 'hvdnb', route);
+    const url = `${URLExt.join(this.settings.baseUrl, 'hvdnb')}/${route}`;
     const init = body ? { method: 'POST', body: JSON.stringify(body) } : {};
     const response = await ServerConnection.makeRequest(url, init, this.settings).catch(() => {
       throw new Error('The Jupyter server does not answer.');

@@ -48,7 +48,7 @@ function activate(
     palette?.addItem({ command, category: 'Horovod' });
   }
 
-  const sidebar = new Sidebar({ api, store, owners, commands });
+  const sidebar = new Sidebar({ api, store, owners, commands, notebooks });
   shell.add(sidebar, 'left', { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
   statusBar?.registerStatusItem('hvdnb:status', {

@@ -71,6 +71,13 @@ export interface ClusterView {
   hosts: HostView[];
 }
 
+export interface PastCell {
+  id: number;
+  status: string;
+  gist: string;
+  results: string;
+}
+
 export interface OptionView {
   name: string;
   flag: string;

@@ -7,7 +7,7 @@ import numpy as np
 
 from hvdnb.errors import UsageError
 from hvdnb.worker import exchange
-from hvdnb.worker.backend import Backend, RankSetup
+from hvdnb.worker.backend import Backend, Ranks, RankSetup
 from hvdnb.worker.context import framework
 from hvdnb.worker.supervisor import Supervisor
 
@@ -17,7 +17,8 @@ class RankInfo:
 
     def __init__(self, rank: int, size: int, local_rank: int, local_size: int) -> None:
         self.init = lambda: None
-        self.rank, self.size = lambda: rank, lambda: size
+        self.place = rank, size
+        self.rank, self.size = lambda: self.place[0], lambda: self.place[1]
         self.local_rank, self.local_size = lambda: local_rank, lambda: local_size
 
 
@@ -81,6 +82,9 @@ class MpiOnly(Backend):
             random.seed(self._seed)
             np.random.seed(self._seed)
         return {"hvd": self._hvd}
+
+    def regroup(self, ranks: Ranks, comm: Any) -> None:
+        self._hvd.place = comm.rank, comm.size
 
 
 def load(setup: RankSetup) -> Backend:

@@ -16,7 +16,18 @@ from hvdnb.jupyter import auto, parsers
 
 TRANSFERS = ("push", "pull", "scatter", "gather")
 # These only show something, or serve someone who edits.
-_IDLE_COMMANDS = ("status", "list", "logs", "where", "doctor", "wait", "history", "show")
+_IDLE_COMMANDS = (
+    "status",
+    "list",
+    "logs",
+    "where",
+    "doctor",
+    "wait",
+    "history",
+    "show",
+    "compare",
+    "debug",
+)
 _IDLE_MAGICS = re.compile(
     r"(re)?load_ext (hvdnb|autoreload|tensorboard)\s*(#.*)?$|config InlineBackend"
     r"|(matplotlib|autoreload|aimport|tensorboard|pinfo2?|whos?)\b"
@@ -166,6 +177,10 @@ class Translation:
             parse_indices(arguments.ranks)
         if getattr(arguments, "scale", None):
             raise UsageError(f"--scale needs several sets of workers. Leave it out, {_OR_RUN}.")
+        if arguments.sweep:
+            raise UsageError(
+                f"--sweep needs a notebook to hand out its trials. Leave it out, {_OR_RUN}."
+            )
         if getattr(arguments, "timeline", None):
             self.notes.append(f"cell {step.cell}: --timeline has an effect only under `hvdnb run`.")
         if arguments.background:

@@ -23,3 +23,6 @@ class Cell:
     background: bool = False
     checks_drift: bool = True
     timeline: Path | None = None
+    # The values of each name, for a sweep.
+    sweep: dict[str, list[Any]] = field(default_factory=dict)
+    per_trial: int = 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
-from hvdnb.client import inspection, owner, registry, scattering, starting
+from hvdnb.client import inspection, owner, post_mortem, registry, scattering, starting
 from hvdnb.client.cell import Cell, Ranks
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
@@ -15,14 +15,17 @@ from hvdnb.client.recovery import occasions
 from hvdnb.client.recovery.pending import PendingRescue
 from hvdnb.client.recovery.store import Store
 from hvdnb.client.runner import Runner, Unresponsive, restart_advice
+from hvdnb.client.sweep import running
+from hvdnb.client.sweep.trial import TrialRecord
 from hvdnb.client.view import TextView
+from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import count_of, name_ranks, parse_count, parse_indices
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
 from hvdnb.placement.gpus import take_memory_as_needed
 from hvdnb.placement.layout import Placement
 from hvdnb.placement.topology import Topology
-from hvdnb.protocol.requests import Call, Pull, Push, RunCell
+from hvdnb.protocol.requests import Call, PostMortem, Pull, Push, RunCell
 
 
 class _WorkersFunction:
@@ -33,6 +36,10 @@ class _WorkersFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._name,)
+
+
+def _has_audience(background: bool) -> bool:
+    return not (background or is_batch_job())
 
 
 class Cluster:
@@ -181,14 +188,33 @@ class Cluster:
         if not callable(code) and (args or kwargs or not isinstance(code, str)):
             raise UsageError("run() takes source text alone, or a function with its arguments.")
         with self._turn() as runner:
+            chosen, has_audience = self._ranks(ranks), _has_audience(background)
             if callable(code):
-                chosen = self._ranks(ranks)
-                runner.submit(Call, chosen, runner.upload(0, {"call": (code, args, kwargs)}))
+                sizes = runner.upload(0, {"call": (code, args, kwargs)})
+                runner.submit(Call, chosen, sizes, has_audience=has_audience)
             else:
-                chosen = self._ranks(ranks)
-                runner.submit(RunCell, chosen, source=code, name="Code", keep_value=True)
+                fields = {"source": code, "name": "Code", "has_audience": has_audience}
+                runner.submit(RunCell, chosen, keep_value=True, **fields)
             self._after_job = lambda job: [v for each in runner.results(job) for v in each.values()]
             return None if background else self.wait()
+
+    def sweep(
+        self,
+        function: Callable[..., Any],
+        trials: Any,
+        per_trial: int = 1,
+        *,
+        n_trials: int | None = None,
+    ) -> list[TrialRecord]:
+        """Calls `function(**params)` for each trial, side by side on groups of `per_trial` ranks.
+
+        `trials` is a dict of lists, for all their combinations, or a list of dicts. It may also
+        be an Optuna study, with `n_trials`; the function then gets Optuna's trial.
+
+        Returns a record for each trial, in order, with `params`, `result`, `error`, `history`,
+        `status` and `seconds`. It does so also after an interrupt or a worker's death.
+        """
+        return running.sweep_function(self, function, trials, per_trial, n_trials)
 
     def wait(self) -> Any:
         """Shows the output of the background job until it ends, and returns its results."""
@@ -367,7 +393,9 @@ class Cluster:
         runner = self._started()
         for rank, own in enumerate(arguments):
             sizes = runner.upload(rank, {"call": (_WorkersFunction(name), own, {})})
-        runner.submit(Call, range(self.size), sizes if len(arguments) == 1 else None)
+        runner.submit(
+            Call, range(self.size), sizes if len(arguments) == 1 else None, is_internal=True
+        )
         return [value for each in runner.results(self._follow()) for value in each.values()]
 
     def _run_pip(self, arguments: list[str]) -> int:
@@ -391,6 +419,7 @@ class Cluster:
             self._push(cell.inputs, chosen)
         with self._turn() as runner:
             arguments = {"source": cell.source, "name": cell.name, "timeline": bool(cell.timeline)}
+            arguments["has_audience"] = _has_audience(cell.background)
             job = runner.submit(RunCell, chosen, None, cell, keep_value=False, **arguments)
             job.checks_drift, job.timeline = cell.checks_drift, cell.timeline
             if outputs:
@@ -407,6 +436,13 @@ class Cluster:
                 hint = "Nothing was pulled; %hvd pull fetches what was assigned before the stop."
                 raise Interrupted(f"{stopped} {hint}") from None
 
+    def _debug(self, rank: int | None) -> None:
+        with self._turn(updates=False) as runner:
+            wanted = None if rank is None else self._ranks(rank)[0]
+            ranks, first = post_mortem.choose_ranks(runner.connection, wanted)
+            runner.submit(PostMortem, ranks, has_audience=_has_audience(background=False))
+            self._follow(debugged_rank=first)
+
     def _push(self, values: dict[str, Any], ranks: Ranks) -> None:
         with self._turn() as runner:
             runner.submit(Push, self._ranks(ranks), runner.upload(0, values))
@@ -421,9 +457,9 @@ class Cluster:
             runner.submit(Pull, self._ranks(ranks), names=names)
             return runner.results(self._follow())
 
-    def _follow(self) -> Job:
+    def _follow(self, debugged_rank: int | None = None) -> Job:
         try:
-            return self._started().follow(self._make_view(), self._notebook_names)
+            return self._started().follow(self._make_view(), self._notebook_names, debugged_rank)
         except KernelExit:
             name = self.name
             self.detach()

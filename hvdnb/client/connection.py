@@ -72,9 +72,11 @@ class Connection:
             self.check_alive()
         return future.result()
 
-    def ask_all(self, request: Request[Reply], seconds: float) -> list[Reply | None]:
+    def ask_all(
+        self, request: Request[Reply], seconds: float, ranks: Sequence[int] | None = None
+    ) -> list[Reply | None]:
         """Each rank's reply to an urgent request, or None where native code holds the GIL."""
-        futures = self.send(range(self.size), request)
+        futures = self.send(ranks or range(self.size), request)
         wait(futures, seconds)
         return [future.result() if future.done() else None for future in futures]
 

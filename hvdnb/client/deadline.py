@@ -1,6 +1,7 @@
 """The last stages of breaking a job off, for ranks that their supervisors cannot free."""
 
 import time
+from collections.abc import Sequence
 
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
@@ -24,8 +25,9 @@ _TRANSFER_NOTICE = "hvdnb: a transfer between the hosts is under way. The cell e
 class Deadline:
     """Runs from a failure or an interrupt until the workers have to be replaced."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, ranks: Sequence[int] | None = None) -> None:
         self._connection = connection
+        self._ranks = ranks or range(connection.size)
         self._began = time.monotonic()
         self._seconds = connection.record.spec.restart_after
         self._signalled = self._warned = False
@@ -40,7 +42,7 @@ class Deadline:
         if elapsed >= OUTSIDE_SIGNAL_SECONDS and not (self._signalled or is_up):
             self._signalled = True
             # Code that holds the GIL silences the supervisors, yet may still check for signals.
-            agents.interrupt(self._connection.record, _busy(self._ask(_ANSWER_SECONDS)))
+            agents.interrupt(self._connection.record, self._busy(self._ask(_ANSWER_SECONDS)))
         elif is_up or (elapsed >= _WARN_SECONDS and not self._warned):
             answers = self._ask(_LAST_ANSWER_SECONDS if is_up else _ANSWER_SECONDS)
             if any(answer and answer.is_saving for answer in answers):
@@ -48,8 +50,8 @@ class Deadline:
             if self._is_transferring(answers):
                 return self._begin_again(_TRANSFER_NOTICE)
             if not is_up:
-                return self._warn(_busy(answers), elapsed)
-            ranks = self._name(_busy(answers))
+                return self._warn(self._busy(answers), elapsed)
+            ranks = self._name(self._busy(answers))
             self.missed = f"{ranks} could not be interrupted within {self._seconds:g} s"
         return None
 
@@ -68,7 +70,7 @@ class Deadline:
         )
 
     def _ask(self, seconds: float) -> list[Stack | None]:
-        return self._connection.ask_all(Where(), seconds)
+        return self._connection.ask_all(Where(), seconds, self._ranks)
 
     def _is_transferring(self, answers: list[Stack | None]) -> bool:
         """Whether a rank is inside a transfer, and its host's network is busy."""
@@ -83,13 +85,12 @@ class Deadline:
         )
 
     def _name(self, busy: dict[int, bool]) -> str:
-        return name_ranks(busy or range(self._connection.size))
+        return name_ranks(busy or self._ranks)
 
-
-def _busy(answers: list[Stack | None]) -> dict[int, bool]:
-    """For each rank that still runs, whether it is inside TensorFlow."""
-    return {
-        rank: bool(answer and answer.in_tensorflow)
-        for rank, answer in enumerate(answers)
-        if not answer or answer.busy
-    }
+    def _busy(self, answers: list[Stack | None]) -> dict[int, bool]:
+        """For each rank that still runs, whether it is inside TensorFlow."""
+        return {
+            rank: bool(answer and answer.in_tensorflow)
+            for rank, answer in zip(self._ranks, answers, strict=True)
+            if not answer or answer.busy
+        }

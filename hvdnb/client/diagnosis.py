@@ -71,6 +71,6 @@ def drift_warnings(job: JobReport) -> list[str]:
             warnings.append(
                 f"hvdnb: the replicas of {name!r} have drifted apart: "
                 f"{' / '.join(map(name_ranks, groups.values()))} hold different weights. {cause} "
-                "For a per-rank sweep, add --no-drift-check to the cell or to %hvd start."
+                "If they are meant to differ, add --no-drift-check to the cell or to %hvd start."
             )
     return list(dict.fromkeys(warnings))

@@ -3,10 +3,10 @@
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from hvdnb.agent.usage import Usage
 from hvdnb.client import agents
@@ -17,8 +17,8 @@ from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import HOLD_SECONDS, Entry, Merger
 from hvdnb.client.transcripts import Transcripts
 from hvdnb.errors import ClusterError, HvdnbError
-from hvdnb.protocol.events import Event, Failed, Output, Progress, Stalled
-from hvdnb.protocol.requests import Done, Interrupt
+from hvdnb.protocol.events import Asking, Event, Failed, Output, Progress, Stalled
+from hvdnb.protocol.requests import Answer, Done, Interrupt
 
 if TYPE_CHECKING:
     from hvdnb.client.recording.scribe import Scribe
@@ -49,8 +49,13 @@ class Job(JobReport):
         self.seconds = 0.0
         self.checks_drift = True
         self.timeline: Path | None = None
+        # The notebook's thread calls it, however the job has ended.
+        self.when_over: Callable[[], None] = lambda: None
         self.replies: list[Future[Done]] = []
         self.done = threading.Event()
+        # Of the ranks that wait for an answer. Replaced, never changed.
+        self.questions: dict[int, Asking] = {}
+        self._last_questions: dict[int, int] = {}
         self._connection = connection
         self._inbox: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -63,11 +68,22 @@ class Job(JobReport):
         self._show_error_at: float | None = None
         self._state_at = time.monotonic() + _STATE_SECONDS
         self._is_rescuing = False
-        connection.listener = self._hear
-        for heard in connection.backlog:
+
+    def start(self) -> Self:
+        """Before the request is sent."""
+        self._connection.listener = self._hear
+        for heard in self._connection.backlog:
             self._hear(*heard)
-        connection.backlog.clear()
+        self._connection.backlog.clear()
         threading.Thread(target=self._follow, name="hvdnb-job", daemon=True).start()
+        return self
+
+    def answer(self, rank: int, text: str | None) -> None:
+        with self._lock:
+            questions = dict(self.questions)
+            question, self.questions = questions.pop(rank, None), questions
+        if question:
+            self._connection.send([rank], Answer(question.serial, text))
 
     def interrupt(self) -> None:
         """Safe in a signal handler."""
@@ -84,8 +100,8 @@ class Job(JobReport):
     def read_usage(self) -> dict[int, Usage]:
         return agents.read_usage(self._connection.record)
 
-    def take_output(self) -> list[Entry]:
-        self._merge(is_over=self.done.is_set())
+    def take_output(self, holds_back: bool = True) -> list[Entry]:
+        self._merge(is_over=self.done.is_set() or not holds_back)
         with self._lock:
             entries, self._ready = self._ready, []
         return entries
@@ -101,9 +117,14 @@ class Job(JobReport):
     def _merge(self, is_over: bool) -> None:
         with self._lock:
             entries = self._merger.take(float("inf") if is_over else time.monotonic())
-            self._ready += entries
-            if self.scribe:
-                self.scribe.add_output(entries)
+            notices = self.losses.take_notices(is_over)
+            self._pass_on([*entries, *(Entry("stderr", n, self.shown_ranks) for n in notices)])
+
+    def _pass_on(self, entries: list[Entry]) -> None:
+        """With the lock."""
+        self._ready += entries
+        if self.scribe:
+            self.scribe.add_output(entries)
 
     def _hear(self, job: str, rank: int, event: Event) -> None:
         if job == self.id and not self.done.is_set():
@@ -113,7 +134,7 @@ class Job(JobReport):
         began = time.monotonic()
         check_at = began + _TICK_SECONDS
         try:
-            while len(self.finished) < self._connection.size and not self.unresponsive:
+            while self._goes_on() and not self.unresponsive:
                 try:
                     item = self._inbox.get(timeout=_TICK_SECONDS)
                 except queue.Empty:
@@ -132,6 +153,9 @@ class Job(JobReport):
             self.seconds = time.monotonic() - began
             self._end()
 
+    def _goes_on(self) -> bool:
+        return len(self.finished) < self._connection.size
+
     def _end(self) -> None:
         try:
             if self.scribe:
@@ -145,6 +169,10 @@ class Job(JobReport):
             self._add_output(rank, event)
         if self.scribe and isinstance(event, Progress):
             self.scribe.add_progress(rank, event)
+        if isinstance(event, Asking) and event.serial != self._last_questions.get(rank):
+            with self._lock:
+                self._last_questions[rank] = event.serial
+                self.questions = self.questions | {rank: event}
         self.add(rank, event)
         if isinstance(event, Failed | Stalled):
             self._deadline = self._deadline or Deadline(self._connection)
@@ -167,6 +195,9 @@ class Job(JobReport):
             raise ClusterError("The workers have failed, and their variables are being rescued.")
         self.interrupts += 1
         self._deadline = self._deadline or Deadline(self._connection)
+        self._interrupt_ranks()
+
+    def _interrupt_ranks(self) -> None:
         self._connection.send(range(self._connection.size), Interrupt(self.id))
 
     def _check(self) -> None:

@@ -1,10 +1,15 @@
 """What the ranks have reported of one job. Views and the diagnosis read only this."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from hvdnb.client.not_finite import NotFiniteLosses
 from hvdnb.client.tasks import Task
 from hvdnb.errors import ClusterError
-from hvdnb.protocol.events import Event, Failed, Finished, Progress, Stalled, WaitingFor
+from hvdnb.protocol.events import Event, Failed, Finished, NotFinite, Progress, Stalled, WaitingFor
+
+if TYPE_CHECKING:
+    from hvdnb.client.sweep.trial import Trial
 
 _TASKS_KEPT = 12
 
@@ -17,6 +22,9 @@ class JobReport:
         # The latest few, by number. Replaced, never changed, so views need no lock.
         self.tasks: dict[int, Task] = {}
         self._task_numbers: set[int] = set()
+        self.losses = NotFiniteLosses(len(self.ranks))
+        # Only a sweep has these. Replaced, never changed.
+        self.trials: Sequence[Trial] = ()
         self.waited_for: list[int] = []
         self.failures: dict[int, Failed] = {}
         self.stalls: dict[int, str | None] = {}
@@ -40,6 +48,8 @@ class JobReport:
         match event:
             case Progress():
                 self._add_progress(rank, event)
+            case NotFinite():
+                self.losses.add(rank, event)
             case WaitingFor():
                 self.waited_for = event.ranks
             case Failed():

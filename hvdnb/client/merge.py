@@ -20,9 +20,13 @@ class Entry(NamedTuple):
     kind: str
     text: str
     ranks: list[int]
+    # In a sweep, this stands in place of the ranks.
+    origin: str = ""
 
     def label(self, shown_ranks: Sequence[int]) -> str:
         """What goes before the text, unless all ranks have produced it."""
+        if self.origin:
+            return f"[{self.origin}] "
         return "" if len(self.ranks) == len(shown_ranks) else f"[{format_indices(self.ranks)}] "
 
 

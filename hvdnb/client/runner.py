@@ -4,9 +4,8 @@ import fcntl
 import os
 import secrets
 import sys
-from collections.abc import Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from typing import Any
 
 from IPython.core.getipython import get_ipython
@@ -21,15 +20,18 @@ from hvdnb.client.file_sync import CallOnRanks, FileSync
 from hvdnb.client.interrupts import on_interrupt
 from hvdnb.client.job import Job
 from hvdnb.client.kernel_exit import InterruptRelay
+from hvdnb.client.prompts import Prompts
 from hvdnb.client.recording.in_kernel import Recording, complain_once
 from hvdnb.client.recovery.store import Store
 from hvdnb.client.registry import Record
+from hvdnb.client.sweep.job import SweepJob
+from hvdnb.client.sweep.search import Search
 from hvdnb.client.time_limit import TimeLimit
 from hvdnb.client.view import TextView
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import ClusterError, HvdnbError, Interrupted, UsageError
 from hvdnb.protocol.cluster_folder import TURN_FILE
-from hvdnb.protocol.requests import JobRequest, Surroundings
+from hvdnb.protocol.requests import Interrupt, JobRequest, Surroundings
 from hvdnb.serialization import import_path
 
 _REFRESH_SECONDS = 0.1
@@ -53,10 +55,12 @@ class Runner:
         self._turn = open(connection.record.folder / TURN_FILE, "w")  # noqa: SIM115
         self._recording = Recording(connection.record)
         own = serialization.keras_version()
-        self._same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
+        self.same_keras = all(info.keras in (own, UNSET) for info in connection.workers)
         # After an attach, a cell of the previous notebook may still be running.
-        if running := {info.job for info in connection.workers if info.job}:
-            self.job = Job(connection, running.pop(), range(connection.size))
+        busy = [info for info in connection.workers if info.job]
+        self._foreign_trials = [info for info in busy if info.is_in_trial]
+        if busy and not self._foreign_trials:
+            self.job = Job(connection, busy[0].job or "", range(connection.size)).start()
         else:
             connection.ignore_events()
         self._adopted = self.job
@@ -81,6 +85,9 @@ class Runner:
             ) from None
         except OSError:
             pass  # Some home folders have no locks. The manual says what that costs.
+        while self._foreign_trials:  # Their notebook has gone, so nobody can take their results.
+            info = self._foreign_trials.pop()
+            self.connection.send([info.rank], Interrupt(info.job or ""))
 
     def end_turn(self) -> None:
         with suppress(OSError, ValueError):
@@ -99,23 +106,30 @@ class Runner:
         A job that is a `cell` goes into the journal.
         """
         connection = self.connection
-        paths = _import_path(connection.record.spec)
-        request = kind(
-            job=secrets.token_hex(8),
-            ranks=list(ranks),
-            notebook=Surroundings(_working_folder(), paths, _reloads_modules()),
-            sizes=sizes,
-            same_keras=self._same_keras,
-            **fields,
-        )
+        request = kind(ranks=list(ranks), sizes=sizes, **self.new_job(), **fields)
         with on_interrupt(None):
             scribe = None
             if cell:
                 scribe = self._recording.begin(request.job, cell, ranks, request.notebook.folder)
             show = cell.show if cell else "merged"
-            job = self.job = Job(connection, request.job, ranks, show, scribe)
+            job = self.job = Job(connection, request.job, ranks, show, scribe).start()
             job.replies = connection.send(range(connection.size), request)
         return job
+
+    def new_job(self) -> dict[str, Any]:
+        """The fields that every `JobRequest` has."""
+        paths = _import_path(self.connection.record.spec)
+        notebook = Surroundings(_working_folder(), paths, _reloads_modules())
+        return {"job": secrets.token_hex(8), "notebook": notebook, "same_keras": self.same_keras}
+
+    def submit_sweep(self, search: Search, groups: list[list[int]], cell: Cell) -> SweepJob:
+        fields, ranks = self.new_job(), [rank for group in groups for rank in group]
+        with on_interrupt(None):
+            folder = fields["notebook"].folder
+            scribe = self._recording.begin(fields["job"], cell, ranks, folder, hands_over=False)
+            job = self.job = SweepJob(self.connection, fields, search, groups, scribe)
+            job.checks_drift = cell.checks_drift
+            return job.start()
 
     def bring_up_to_date(self, call: CallOnRanks, variables: Sequence[str]) -> None:
         """`variables` are the names that `%env` has set, in order."""
@@ -125,27 +139,34 @@ class Runner:
         self._variables_sent = len(variables)
 
     def upload(self, rank: int, values: dict[str, Any]) -> list[int]:
-        parts = serialization.pack(values, self._same_keras)
+        parts = serialization.pack(values, self.same_keras)
         transfer.upload(self.connection, rank, parts)
         return [part.nbytes for part in parts]
 
-    def follow(self, view: TextView, notebook_names: Container[str]) -> Job:
+    def follow(
+        self, view: TextView, notebook_names: Container[str], debugged_rank: int | None = None
+    ) -> Job:
         """Shows the current job until it ends, and raises its first cause of failure."""
         job = self.job
         assert job
-        interrupts = InterruptRelay(job, self.connection.record.spec.keep)
+        # A sweep cannot go on without its notebook.
+        outlives_kernel = self.connection.record.spec.keep and not isinstance(job, SweepJob)
+        interrupts = InterruptRelay(job, outlives_kernel)
+        prompts = Prompts(job, self.connection, view, debugged_rank)
         with on_interrupt(interrupts.hear):
             self._time_limit.warn()
-            while not job.done.wait(_REFRESH_SECONDS):
+            while not job.done.wait(prompts.pause or _REFRESH_SECONDS):
                 interrupts.check()
                 self._time_limit.warn()
                 view.refresh(job)
+                prompts.serve()
             self.job = None
             view.refresh(job, final=True)
             if job.scribe:
                 complain_once(job.scribe)
             elif job is self._adopted:
                 self._recording.await_recorder(job.id)
+        job.when_over()
         error = diagnose(job, notebook_names)
         if interrupts.is_holding and not error:  # The job was quicker, but Run All has to stop.
             error = Interrupted("Stopped, after the workers had finished.")
@@ -169,16 +190,7 @@ class Runner:
         downloads = [
             transfer.download(self.connection, rank, job.finished[rank].parts) for rank in job.ranks
         ]
-        try:
-            with _tensorflow_noise_to(self.connection.record.folder / "notebook.log"):
-                return [serialization.unpack(parts) for parts in downloads]
-        except UsageError:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"The value cannot be rebuilt in the notebook ({type(error).__name__}: {error}). "
-                "Import or define what it needs here, or pull its plain data."
-            ) from None
+        return [transfer.rebuild(self.connection, parts) for parts in downloads]
 
 
 def restart_advice(record: Record) -> str:
@@ -192,22 +204,6 @@ def restart_advice(record: Record) -> str:
     if hold := record.describe_hold():
         advice += f" {hold}; %hvd stop gives it up."
     return advice
-
-
-@contextmanager
-def _tensorflow_noise_to(path: Path) -> Iterator[None]:
-    """The first pulled model or tensor loads TensorFlow here, which greets on descriptor 2."""
-    if "tensorflow" in sys.modules:
-        yield
-        return
-    with path.open("ab") as log:
-        original = os.dup(2)
-        try:
-            os.dup2(log.fileno(), 2)
-            yield
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
 
 
 def _import_path(spec: ClusterSpec) -> list[str]:

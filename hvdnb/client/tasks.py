@@ -1,7 +1,7 @@
 """A fit, evaluate, predict or loop as the notebook knows it, folded from the ranks' reports."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import median
 
 from hvdnb.protocol.events import Progress
@@ -13,6 +13,13 @@ _STRAGGLER_SECONDS = 0.001
 _SETTLED_SECONDS = 1.0
 
 Point = tuple[float, float]
+
+
+def thinned(points: Sequence[Point], most: int) -> list[Point]:
+    """Evenly spaced ones, with the first and the last."""
+    if len(points) <= most:
+        return list(points)
+    return [points[round(n * (len(points) - 1) / (most - 1))] for n in range(most)]
 
 
 class Curve:

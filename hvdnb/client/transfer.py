@@ -1,14 +1,19 @@
 """Moves packed values between the notebook and one rank, a few pieces at a time."""
 
+import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
 
 from hvdnb.client.connection import Connection
+from hvdnb.errors import UsageError
 from hvdnb.protocol import shared_memory
 from hvdnb.protocol.requests import Discard, Done, Download, Reaches, Reply, Upload
-from hvdnb.serialization import CHUNK, check_memory, padded
+from hvdnb.serialization import CHUNK, check_memory, padded, unpack
 from hvdnb.system.memory_files import MemoryFile
 
 # No more, or a slot would be written again before its piece has been taken.
@@ -78,3 +83,33 @@ def download(connection: Connection, rank: int, sizes: Sequence[int]) -> list[by
         return parts
     finally:
         connection.send([rank], Discard())
+
+
+def rebuild(connection: Connection, parts: Sequence[bytearray]) -> dict[str, Any]:
+    """The values of a download."""
+    try:
+        with _tensorflow_noise_to(connection.record.folder / "notebook.log"):
+            return unpack(parts)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"The value cannot be rebuilt in the notebook ({type(error).__name__}: {error}). "
+            "Import or define what it needs here, or pull its plain data."
+        ) from None
+
+
+@contextmanager
+def _tensorflow_noise_to(path: Path) -> Iterator[None]:
+    """The first pulled model or tensor loads TensorFlow here, which greets on descriptor 2."""
+    if "tensorflow" in sys.modules:
+        yield
+        return
+    with path.open("ab") as log:
+        original = os.dup(2)
+        try:
+            os.dup2(log.fileno(), 2)
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

@@ -8,8 +8,9 @@ from typing import Any
 from hvdnb.client.job import Job
 from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import Entry
+from hvdnb.client.sweep.table import count_trials, trial_table
 from hvdnb.client.tasks import Task
-from hvdnb.config.values import format_duration, name_ranks
+from hvdnb.config.values import format_duration, format_table, name_ranks
 from hvdnb.protocol.events import Progress
 
 _PROGRESS_SECONDS = 10.0
@@ -69,8 +70,12 @@ class TextView:
         """Text cannot change in place, so the job shows when it is waited for."""
 
     def refresh(self, job: Job, final: bool = False) -> None:
-        entries = job.take_output()
-        unfinished = None if final else job.unfinished_line()
+        self.show_output(job, is_whole=final)
+        self.show_progress(job, final)
+
+    def show_output(self, job: Job, is_whole: bool) -> None:
+        entries = job.take_output(holds_back=not is_whole)
+        unfinished = None if is_whole else job.unfinished_line()
         line = unfinished.label(job.shown_ranks) + unfinished.text if unfinished else ""
         if self._unfinished and (entries or len(line) < len(self._unfinished)):
             sys.stdout.write("\r" + " " * len(self._unfinished) + "\r")
@@ -84,15 +89,19 @@ class TextView:
         if entries:
             sys.stdout.flush()
             sys.stderr.flush()
-        self.show_progress(job, final)
 
     def show_progress(self, job: Job, final: bool) -> None:
         self.print_progress(job, final)
+        if job.trials and final:
+            print(format_table(trial_table(job.trials)), flush=True)
+        elif job.trials and time.monotonic() > self._progress_at + _PROGRESS_SECONDS:
+            self._progress_at = time.monotonic()
+            print(f"hvdnb: {count_trials(job.trials)}", file=sys.stderr, flush=True)
 
     def print_progress(self, job: JobReport, final: bool) -> None:
         if job.waited_for != self._waited_for:
             self._waited_for = job.waited_for
-            if job.waited_for:
+            if job.waited_for and not getattr(job, "questions", None):
                 print(f"hvdnb: waiting for {name_ranks(job.waited_for)}", file=sys.stderr)
         due = time.monotonic() > self._progress_at + _PROGRESS_SECONDS
         for number, task in job.tasks.items():

@@ -8,8 +8,14 @@ from hvdnb.internals.library import Library
 PYTHON = Library(
     "Python",
     "Use an earlier release.",
-    # On a worker, so that a cell's handlers cannot end it.
-    patches={"signal": "signal getsignal"},
+    patches={
+        # On a worker, so that a cell's handlers cannot end it.
+        "signal": "signal getsignal",
+        # On a worker, these ask the notebook.
+        "builtins": "input",
+        "getpass": "getpass",
+        "pdb": "set_trace",
+    },
     private_names={
         # A script that runs in a worker has exit handlers of its own.
         "atexit": "_clear _run_exitfuncs",

@@ -8,7 +8,9 @@ TORCH = Library(
     patches={
         # The default group lasts as long as the worker, and every group is hvdnb's.
         "torch.distributed.distributed_c10d": (
-            "init_process_group destroy_process_group monitored_barrier _new_process_group_helper"
+            "init_process_group destroy_process_group monitored_barrier _new_process_group_helper "
+            # A sweep's group of ranks has a default group of its own.
+            "_world"
         ),
         # To know the wrappers, which have to be reset after a failed cell.
         "torch.nn.parallel.DistributedDataParallel": "_ddp_init_helper",
@@ -22,6 +24,7 @@ TORCH = Library(
         "torch.distributed.ProcessGroup": (
             "_allgather_base _reduce_scatter_base _register_backend _set_default_backend"
         ),
+        "torch.distributed.distributed_c10d": "_World _world",
         "torch.distributed.Work": "_source_rank",
         "torch.nn.Module": "_parameters _forward_hooks _forward_pre_hooks",
         "torch.nn.parallel.DistributedDataParallel": (

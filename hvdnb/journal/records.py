@@ -4,6 +4,8 @@ import sys
 from datetime import datetime
 from typing import Any
 
+from msgspec.structs import asdict
+
 from hvdnb.journal.run import Display, Line, Run
 from hvdnb.journal.store import Journal, Unreadable
 
@@ -31,6 +33,7 @@ def _record(run: Run) -> dict[str, Any]:
         "workers": len(run.ranks),
         "metrics": run.metrics,
         "curves": [task.curves for task in run.curved_tasks],
+        "trials": [asdict(trial) for trial in run.trials],
         "source": run.source,
         "output": "".join(map(_as_text, run.output)),
         "error": run.error,

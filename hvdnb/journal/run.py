@@ -52,6 +52,23 @@ class TaskResult(Struct, frozen=True):
     curves: dict[str, _Points]
 
 
+TrialStatus = Literal["waiting", "running", "finished", "pruned", "failed", "stopped"]
+
+
+class TrialResult(Struct, frozen=True):
+    """One trial of a sweep, with its last fit or loop."""
+
+    number: int
+    # As they print.
+    params: dict[str, str]
+    status: TrialStatus
+    # Its result or last value, in a few words, or else the last line of its error.
+    outcome: str
+    metrics: dict[str, float | None]
+    axis: Literal["epoch", "step"]
+    curves: dict[str, _Points]
+
+
 class Run(Struct, frozen=True, kw_only=True):
     """One `%%hvd` cell, and what came of it."""
 
@@ -73,6 +90,10 @@ class Run(Struct, frozen=True, kw_only=True):
     error: str = ""
     output: list[Line | Display] = []
     tasks: list[TaskResult] = []
+    trials: list[TrialResult] = []
+    per_trial: int = 1
+    # The numbers among the values that -i has sent, as they print.
+    inputs: dict[str, str] = {}
     # While it runs: the processes, on `host`, of which one will write its end.
     host: str
     writers: list[ProcessId]

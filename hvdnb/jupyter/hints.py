@@ -7,7 +7,7 @@ from contextlib import suppress
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
-from hvdnb.errors import HvdnbError
+from hvdnb.errors import CellError, HvdnbError
 
 
 class _Hints:
@@ -36,7 +36,14 @@ class _Hints:
         return False
 
 
+def _debug_on_workers(lines: list[str]) -> list[str]:
+    """After a worker's error, IPython's `%debug` would show only hvdnb's own frames."""
+    is_workers = isinstance(getattr(sys, "last_value", None), CellError)
+    return ["%hvd debug\n"] if is_workers and "".join(lines).strip() == "%debug" else lines
+
+
 def install(shell: InteractiveShell, worker_names: Callable[[str], list[str]]) -> None:
     """`worker_names` gives the workers' names that start with a text."""
     if not any(isinstance(known, _Hints) for known in shell.events.callbacks["post_run_cell"]):
         shell.events.register("post_run_cell", _Hints(worker_names))
+        shell.input_transformers_cleanup.insert(0, _debug_on_workers)

@@ -10,15 +10,16 @@ from IPython.display import display
 from hvdnb.client.view import TextView
 from hvdnb.config.values import count_of, format_duration, format_table
 from hvdnb.errors import UsageError
+from hvdnb.journal.comparison import entries_of
 from hvdnb.journal.records import mention
 from hvdnb.journal.run import Line, Run
 from hvdnb.journal.store import Journal, Unreadable
+from hvdnb.journal.wording import gist, main_results
 from hvdnb.jupyter import past_curves
+from hvdnb.jupyter.compare import show_together
 from hvdnb.jupyter.parsers import HISTORY_ROWS
 
 _NOTHING_YET = "No %%hvd cell has run in this folder yet."
-_MOST_METRICS = 2
-_SOURCE_WIDTH = 48
 _OUTCOMES = {
     "running": "is still running",
     "finished": "has finished",
@@ -49,7 +50,7 @@ def show(id: int | None, view: TextView, draws: bool) -> None:
     run = _find(id)
     print(
         f"Cell {run.id} {_OUTCOMES[run.status]} ({_when(run)}, {format_duration(run.seconds)} on "
-        f"{count_of(len(run.ranks), 'worker')}): {_gist(run.source)}",
+        f"{count_of(len(run.ranks), 'worker')}): {gist(run.source)}",
         flush=True,
     )
     _show_output(run, view)
@@ -60,6 +61,8 @@ def show(id: int | None, view: TextView, draws: bool) -> None:
             display(picture)
     elif text:
         print(text, flush=True)
+    if run.trials:
+        show_together(entries_of(run), draws)
     if run.error:
         print(run.error, file=sys.stderr, flush=True)
 
@@ -102,31 +105,9 @@ def _find(id: int | None) -> Run:
 
 
 def _row(run: Run) -> tuple[object, ...]:
-    # Validation says more than training, and the loss is the one that every fit has.
-    names = sorted(run.metrics, key=lambda name: (not name.startswith("val_"), "loss" not in name))
-    metrics = [
-        f"{name} {'nan' if (value := run.metrics[name]) is None else format(value, '.4g')}"
-        for name in names[:_MOST_METRICS]
-    ]
     took = format_duration(run.seconds)
-    return (
-        run.id,
-        _when(run),
-        took,
-        len(run.ranks),
-        run.status,
-        ", ".join(metrics),
-        _gist(run.source),
-    )
+    return run.id, _when(run), took, len(run.ranks), run.status, main_results(run), gist(run.source)
 
 
 def _when(run: Run) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
-
-
-def _gist(source: str) -> str:
-    """The first line that is more than an import."""
-    lines = [" ".join(line.split()) for line in source.splitlines() if line.strip()]
-    telling = [line for line in lines if not line.startswith(("import ", "from "))]
-    line = next(iter(telling or lines), "")
-    return line if len(line) <= _SOURCE_WIDTH else f"{line[: _SOURCE_WIDTH - 1]}…"

@@ -10,22 +10,25 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
 from hvdnb.client import inspection, registry
 from hvdnb.client.cell import Cell
 from hvdnb.client.cluster import Cluster
+from hvdnb.client.sweep.running import sweep_cell
 from hvdnb.client.timeline import check_destination
 from hvdnb.client.view import TextView
 from hvdnb.config.arguments import HelpShown, split_line, start_options
 from hvdnb.config.values import count_of, parse_count
 from hvdnb.errors import ClusterError, UsageError, suggestion
 from hvdnb.jupyter import auto, completion, environment, hints, history, kept, local, parsers
+from hvdnb.jupyter.compare import compare
 from hvdnb.jupyter.late_outputs import LateOutputs
 from hvdnb.jupyter.parsers import pulled_names, variable_names
 from hvdnb.jupyter.scale import scale
+from hvdnb.jupyter.sweep_values import parse_sweeps
 from hvdnb.placement.gpus import take_memory_as_needed
 from hvdnb.serialization.variables import last_name
 from hvdnb.tools.doctor.command import run_doctor
 
 _current: Cluster | None = None
 # These do not look for the workers that the notebook had before its kernel was restarted.
-_WITHOUT_WORKERS = ("start", "attach", "list", "history", "show", "doctor")
+_WITHOUT_WORKERS = ("start", "attach", "list", "history", "show", "compare", "doctor")
 
 
 def current() -> Cluster:
@@ -65,6 +68,20 @@ def _worker_names(start: str) -> list[str]:
     return current()._names_starting_with(start)
 
 
+def _check_sweep_flags(arguments: argparse.Namespace) -> None:
+    if arguments.per_trial and not arguments.sweep:
+        raise UsageError("--per-trial is for a sweep. Add one, such as --sweep lr=0.1,0.01.")
+    flags = {
+        "-r": arguments.ranks is not None,
+        "--show": arguments.show != "merged",
+        "--local": arguments.local,
+        "--scale": arguments.scale,
+        "--timeline": arguments.timeline is not None,
+    }
+    if arguments.sweep and (given := [flag for flag, value in flags.items() if value]):
+        raise UsageError(f"--sweep runs the cell several times, so it cannot take {given[0]}.")
+
+
 @magics_class
 class HvdMagics(Magics):
     """`%hvd NAME` calls the method `_NAME`."""
@@ -95,6 +112,7 @@ class HvdMagics(Magics):
             arguments = parsers.CELL.parse(split_line(line))
         except HelpShown:
             return
+        _check_sweep_flags(arguments)
         self._find_kept_workers()
         inputs, outputs = variable_names(arguments.input), pulled_names(arguments.output)
         if not arguments.scale:
@@ -111,6 +129,8 @@ class HvdMagics(Magics):
             background=arguments.background,
             checks_drift=not arguments.no_drift_check,
             timeline=None if arguments.timeline is None else check_destination(arguments.timeline),
+            sweep=parse_sweeps(arguments.sweep),
+            per_trial=arguments.per_trial or 1,
         )
         if arguments.scale and arguments.local:
             raise UsageError("--scale runs the cell several times, so it cannot take --local.")
@@ -118,7 +138,9 @@ class HvdMagics(Magics):
             scale(cell, arguments.scale, (_current or Cluster())._spec, self._adopt)
             return
         try:
-            if arguments.local:
+            if cell.sweep:
+                sweep_cell(current(), cell)
+            elif arguments.local:
                 local.run_on_both_sides(cell, current(), self.shell)
             else:
                 current()._run_cell(cell)
@@ -292,6 +314,12 @@ class HvdMagics(Magics):
 
     def _show(self, arguments: argparse.Namespace) -> None:
         history.show(arguments.id, self._view_class()(), draws=hasattr(self.shell, "kernel"))
+
+    def _compare(self, arguments: argparse.Namespace) -> None:
+        compare(arguments.ids, draws=hasattr(self.shell, "kernel"))
+
+    def _debug(self, arguments: argparse.Namespace) -> None:
+        current()._debug(arguments.rank)
 
     def _interrupt(self, _: argparse.Namespace) -> None:
         current().interrupt()

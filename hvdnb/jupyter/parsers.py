@@ -27,10 +27,12 @@ COMMANDS = {
     "gather": "Join the ranks' parts of arrays in the notebook.",
     "logs": "Show a rank's full output.",
     "where": "Show every rank's Python stack, also while it is busy.",
+    "debug": "Open pdb where the last error was raised.",
     "wait": "Wait for the background cell, and show its output.",
     "interrupt": "Stop the background cell.",
     "history": "List the cells that have run in this folder.",
     "show": "Show a past cell's output, error and curves again.",
+    "compare": "Plot past cells or trials together, and list what differed.",
     "auto": "Send every cell to the workers, or stop doing so.",
     "pip": "Install packages, once for each environment of the workers.",
     "doctor": "Check the environment and the cluster, and name each remedy.",
@@ -90,6 +92,10 @@ def command_parser(command: str) -> Parser:
         parser.add_argument(
             "id", nargs="?", type=argument_type(_id), metavar="ID", help="by default the last"
         )
+    elif command == "compare":
+        parser.add_argument("ids", nargs="*", metavar="ID", help="12, or 12.3 for its trial 3")
+    elif command == "debug":
+        parser.add_argument("--rank", type=int, help="by default the rank that raised first")
     elif command == "auto":
         parser.add_argument("state", choices=["on", "off"])
     elif command == "doctor":
@@ -172,5 +178,16 @@ CELL.add_argument(
     type=argument_type(_sizes),
     metavar="1,2,4",
     help="run on new workers of each number, and plot the speeds",
+)
+CELL.add_argument(
+    "--sweep",
+    action="extend",
+    nargs="+",
+    default=[],
+    metavar="NAME=A,B",
+    help="run the cell once for each combination of values",
+)
+CELL.add_argument(
+    "--per-trial", type=argument_type(parse_count), metavar="K", help="ranks for each (default 1)"
 )
 CELL.add_argument("--no-drift-check", action="store_true", help="let the ranks' models differ")

@@ -7,9 +7,11 @@ import ipywidgets
 from IPython.display import clear_output, display, publish_display_data
 
 from hvdnb.client.job import Job
+from hvdnb.client.sweep.table import trial_table
 from hvdnb.client.view import TextView, describe_task
+from hvdnb.config.values import format_table
 from hvdnb.jupyter.busy_kernel import answer_browser
-from hvdnb.jupyter.dashboard import markup
+from hvdnb.jupyter.dashboard import markup, trials
 from hvdnb.jupyter.dashboard.charts import training_picture
 from hvdnb.jupyter.dashboard.picture import Picture
 from hvdnb.jupyter.dashboard.widget import Dashboard
@@ -49,7 +51,7 @@ class NotebookView(TextView):
                 display(picture)
             return
         answer_browser(self._dashboard.model_id if self._dashboard else None)
-        if self._dashboard or job.tasks or job.waited_for:
+        if self._dashboard or job.tasks or job.trials or job.waited_for:
             self._show_dashboard(job, is_background=False).update()
 
     def show_background(self, job: Job) -> None:
@@ -89,6 +91,8 @@ class NotebookView(TextView):
     def _leave_summary(self, job: Job, remark: str = "") -> None:
         usage = self._dashboard.usage if self._dashboard else {}
         lines = [*map(describe_task, job.tasks.values()), remark]
+        if job.trials:
+            lines.insert(0, format_table(trial_table(job.trials)))
         self._freeze(markup.summary(job, usage) + remark, "\n".join(filter(None, lines)))
         if self._dashboard:
             self._dashboard.retire()
@@ -104,4 +108,6 @@ class NotebookView(TextView):
 
 
 def _picture(job: Job) -> Picture | None:
+    if job.trials:
+        return trials.as_picture(job.trials)
     return training_picture([(task.lead.title, task) for task in job.tasks.values()])

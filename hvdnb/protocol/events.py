@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 # The type of the Jupyter messages that carry them.
 EVENT = "hvdnb_event"
@@ -76,6 +76,42 @@ class WaitingFor(Event):
     """The slow ranks that others wait for; none when the wait is over."""
 
     ranks: list[int]
+
+
+@dataclass(frozen=True)
+class NotFinite(Event):
+    """The first step of a task at which this rank's loss is NaN or infinite."""
+
+    task: int
+    epoch: int
+    step: int
+    value: str
+    # What is known of the step's rows.
+    detail: str
+
+
+@dataclass(frozen=True)
+class Asking(Event):
+    """The rank waits for an `Answer` with this `serial`. It says so again every few seconds."""
+
+    kind: Literal["input", "password", "pdb", "optuna"]
+    # For pdb, the line at which it stands. For Optuna, the call.
+    prompt: str
+    # What pdb has printed since its last question, and the function that it is in.
+    output: str = ""
+    place: str = ""
+    serial: int = 0
+
+
+@dataclass(frozen=True)
+class TrialEnded(Event):
+    """What a trial's first rank says of it, before `Finished`."""
+
+    # Of its last fit or loop, by epoch. The numbers are text, since JSON has no NaN.
+    history: dict[str, list[str]]
+    # Its result or last value, in a few words.
+    value: str
+    is_pruned: bool
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class WorkerInfo(Struct):
     notes: list[str]
     keras: str | msgspec.UnsetType | None = msgspec.UNSET
     job: str | None = None
+    is_in_trial: bool = False
 
 
 class Stack(Struct):
@@ -63,6 +64,20 @@ class YesOrNo(Struct):
     """The reply to a question."""
 
     answer: bool
+
+
+class Text(Struct):
+    """The value of an expression, as it prints."""
+
+    text: str
+
+
+class KeptError(Struct):
+    """The last error, whose frames the worker still has. Without one, `summary` is empty."""
+
+    summary: str = ""
+    follows_on: bool = False
+    raised_at: float = 0.0
 
 
 class Timeline(Struct):
@@ -117,6 +132,28 @@ class Interrupt(Request[Done]):
 
     operation, is_urgent = "interrupt", True
     job: str
+
+
+class Answer(Request[Done]):
+    """To the question of an `Asking` event. None says that nobody is there."""
+
+    operation, is_urgent = "answer", True
+    serial: int
+    text: str | None
+
+
+class LastError(Request[KeptError]):
+    """Before `%hvd debug` chooses a rank."""
+
+    operation, reply_type, is_urgent = "last_error", KeptError, True
+
+
+class Evaluate(Request[Text]):
+    """An expression, in the frame of the function `place` if the rank is inside that."""
+
+    operation, reply_type, is_urgent = "evaluate", Text, True
+    expression: str
+    place: str
 
 
 class Rescue(Request[Done]):
@@ -196,7 +233,10 @@ class SyncedFile(NamedTuple):
 
 
 class JobRequest(Request[Done], tag_field="task", kw_only=True):
-    """Goes to all ranks, since all begin and end a job together. Only `ranks` do its work."""
+    """Goes to all ranks, since all begin and end a job together. Only `ranks` do its work.
+
+    A trial alone goes only to its ranks.
+    """
 
     operation = "job"
     job: str
@@ -206,6 +246,8 @@ class JobRequest(Request[Done], tag_field="task", kw_only=True):
     sizes: list[int] | None
     # Whether the notebook and all workers have one version of Keras.
     same_keras: bool = True
+    # Whether someone may answer `input()` and the debugger.
+    has_audience: bool = False
 
 
 class RunCell(JobRequest, tag="cell"):
@@ -221,6 +263,32 @@ class RunCell(JobRequest, tag="cell"):
 class Call(JobRequest, tag="call"):
     """Calls the uploaded function with the uploaded arguments."""
 
+    # Whether it is hvdnb's own, after which the last error can still be debugged.
+    is_internal: bool = False
+
+
+class PostMortem(JobRequest, tag="post_mortem"):
+    """Runs pdb on the last error."""
+
+
+class BeginSweep(JobRequest, tag="begin_sweep"):
+    """Keeps what each trial is to run: the uploaded function, or else this cell."""
+
+    source: str = ""
+    name: str = ""
+    # The variables that are the result of a cell's trial.
+    outputs: list[str] = []
+
+
+class RunTrial(JobRequest, tag="trial"):
+    """One trial of the sweep that was begun."""
+
+    number: int
+    # Packed. None for a trial of Optuna's, which asks for them.
+    params: list[bytes] | None
+    # The name of its folder among the checkpoints.
+    folder: str
+
 
 class Push(JobRequest, tag="push"):
     """Defines the uploaded variables."""
@@ -235,7 +303,9 @@ class Pull(JobRequest, tag="pull"):
 
 
 _BY_OPERATION: dict[str, Any] = {kind.operation: kind for kind in Request.__subclasses__()}
-_BY_OPERATION[JobRequest.operation] = RunCell | Call | Push | Pull
+_BY_OPERATION[JobRequest.operation] = (
+    RunCell | Call | Push | Pull | PostMortem | BeginSweep | RunTrial
+)
 
 
 def encode_request(request: Request[Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Before each step the ranks tell each other how many rows they have. Gradients ar
 that, so a ragged last batch counts as it would in one process, and no rank runs out alone.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from hvdnb.errors import UsageError
 from hvdnb.training.checkpoints import Checkpoints, FitState, callback_memory
 from hvdnb.training.checkpoints.optimizer_state import rate_of
 from hvdnb.training.checkpoints.state import place_of
-from hvdnb.training.data import arrays
+from hvdnb.training.data import arrays, bad_rows
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position
 from hvdnb.training.gradients.sharded_update import Shards
@@ -72,6 +73,7 @@ class FitLoop:
         self._batches: Iterator[Batch] | None = None
         self._has_validated = False
         self._shards = Shards(model)
+        self._last_steps: deque[bad_rows.Taken] = deque(maxlen=2)
 
     def run(self, resumes: bool) -> Any:
         model, plan, state = self._model, self._plan, self._state
@@ -164,11 +166,14 @@ class FitLoop:
         replicas.spread_seeds(self._model)
         self._weights_sent: int | None = len(replicas.weights_of(self._model))
 
+    @property
+    def _seed(self) -> int | None:
+        return self._state.seed if self._plan.shuffle else None
+
     def _next_batch(self) -> Batch | None:
         if self._batches is None:
-            seed = self._state.seed if self._plan.shuffle else None
             self._plan.feed.begin(self._state.position)
-            self._batches = self._plan.feed.batches(replace(self._state.position), seed)
+            self._batches = self._plan.feed.batches(replace(self._state.position), self._seed)
         return next(self._batches, None)
 
     def _start_next_pass(self) -> None:
@@ -238,6 +243,7 @@ class FitLoop:
             stepper.take(batch, rows, agreed.rows)
             self._whole_steps.end()
             epoch_rows += sum(agreed.rows)
+            self._watch_loss(batch)
             self._count_step(agreed.rows, rows)
             if hooks_end:
                 self._hooks.on_train_batch_end(index, stepper.logs)
@@ -245,6 +251,16 @@ class FitLoop:
                 reporter.report(stepper.logs)
         if is_whole_epoch and not self._model.stop_training:
             reporter.describe_data(epoch_rows, plan.feed.origin)
+
+    def _watch_loss(self, batch: Batch | None) -> None:
+        state, at = self._state, self._state.position
+        self._last_steps.append(bad_rows.Taken(batch, at.number, at.rows, at.steps))
+        self._reporter.loss_watch.check(
+            self._stepper.logs,
+            state.epoch + 1,
+            state.step_in_epoch + 1,
+            lambda: bad_rows.explain(self._plan.feed, self._seed, self._last_steps),
+        )
 
     def _count_step(self, everyones_rows: list[int], rows: int) -> None:
         state, position = self._state, self._state.position

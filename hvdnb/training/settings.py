@@ -6,10 +6,7 @@ from typing import Any
 from hvdnb.worker import exchange
 from hvdnb.worker.context import note
 
-HOW_TO_SWEEP = (
-    "All ranks train one model together. For a sweep, let each rank train its own with model.fit, "
-    "and add --no-drift-check to the cell."
-)
+HOW_TO_SWEEP = "All ranks train one model together. For a sweep, use %%hvd --sweep lr=0.1,0.01."
 
 
 def note_replaced(names: Sequence[str]) -> None:

@@ -14,8 +14,10 @@ from hvdnb.placement.layout import Placement
 from hvdnb.protocol.events import Event
 from hvdnb.system.logs import log
 from hvdnb.system.ports import free_port
-from hvdnb.worker import context
+from hvdnb.worker import context, libraries
 from hvdnb.worker.backend import Backend, RankSetup
+from hvdnb.worker.debugger.debugger import Debugger
+from hvdnb.worker.questions import Questions
 from hvdnb.worker.supervisor import Supervisor
 
 # For each value of --framework, the module whose `load` makes its back end.
@@ -31,6 +33,8 @@ class Rank(NamedTuple):
 
     worker: context.Worker
     names: dict[str, Any]
+    questions: Questions
+    debugger: Debugger
 
 
 def assemble(
@@ -56,7 +60,12 @@ def assemble(
     worker.has_gpus = all(world.allgather(bool(placement.gpu)))
     worker.sends_while_computing = spans_hosts or worker.has_gpus
     context.set_worker(worker)
-    return Rank(worker, {"hvdnb": hvdnb, **backend.install(supervisor)})
+    questions = Questions()
+    debugger = Debugger(questions)
+    questions.install()
+    debugger.install()
+    libraries.adapt_when_imported()
+    return Rank(worker, {"hvdnb": hvdnb, **backend.install(supervisor)}, questions, debugger)
 
 
 def _set_variables(setup: RankSetup) -> None:

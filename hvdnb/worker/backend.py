@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -98,6 +99,14 @@ class Backend(ABC):
     def add_process_sets(self, sets: Iterable[Ranks]) -> None:
         """For a framework whose code asks the supervisor for groups of ranks."""
         raise NotImplementedError
+
+    @abstractmethod
+    def regroup(self, ranks: Ranks, comm: Any) -> None:
+        """On these ranks, between jobs. Until the next call they are all the ranks there are."""
+
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Inside the block, the framework's own generator starts from this seed."""
+        return nullcontext()
 
     def shard(self, data: Any, even: bool) -> Any:
         """`hvdnb.shard` for the framework's own kinds of data. None for any other."""

@@ -84,11 +84,13 @@ def _serve(
         threading.Event().wait()
 
     def publish(event: Any) -> None:
-        engine.publish(supervisor.job.id, event)
+        engine.publish(worker.supervisor.job.id, event)
 
-    worker, names = assemble(
+    assembled = assemble(
         spec, placement, config.gpu_mask, world, config.address, our_cycle_time, publish, folder
     )
+    worker = assembled.worker
+    worker.send_output = pump.send
 
     from hvdnb.worker import service
     from hvdnb.worker.engine import Engine
@@ -96,25 +98,25 @@ def _serve(
     from hvdnb.worker.rescue.census import Census
     from hvdnb.worker.shell import Shell
 
-    engine, supervisor = Engine.instance(), worker.supervisor
+    engine = Engine.instance()
     info = WorkerInfo(rank, world.size, placement.local_rank, worker.backend.notes, keras_version())
     transfer_comm = world.Dup()
 
     def make_service(ipython: Any) -> service.Service:
         shell = Shell(ipython, pump)
-        shell.define(names)
+        shell.define(assembled.names)
         if config.rescues:
             worker.census = Census(shell.variables, worker.backend.objects, rank, world.size)
-            supervisor.on_failure = give_up
+            worker.supervisor.on_failure = give_up
             mpi_aborts.delay()
 
         def terminate(*_: object) -> None:
             if not (is_batch_job() and files.is_busy()):
                 service.exit_tidily(shell)
-            supervisor.job.interrupts += 1  # A fit saves, and its agent waits for that.
+            worker.supervisor.job.interrupts += 1  # A fit saves, and its agent waits for that.
 
         signal.signal(signal.SIGTERM, terminate)
-        answering = service.Service(worker, shell, pump, transfer_comm, info, files)
+        answering = service.Service(assembled, shell, pump, transfer_comm, info, files)
         if spec.idle_timeout and rank == 0:
             service.end_when_idle(answering, spec.idle_timeout, say)
         return answering

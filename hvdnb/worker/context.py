@@ -32,8 +32,22 @@ class SplitState(Protocol):
 
 
 @dataclass
+class SweepTrial:
+    """The trial that a rank is in."""
+
+    number: int
+    # The name of its folder among the checkpoints.
+    folder: str
+    # The metrics of its last fit or loop, by epoch.
+    epochs: dict[int, dict[str, float]] = field(default_factory=dict)
+
+
+@dataclass
 class Worker:
-    """This rank, and what the current job has left with it."""
+    """This rank, and what the current job has left with it.
+
+    In a sweep, `rank`, `size` and `supervisor` are those of the trial's group.
+    """
 
     rank: int
     size: int
@@ -47,7 +61,10 @@ class Worker:
     has_gpus: bool = False
     # Whether a network or a GPU can send gradients while the backward pass goes on.
     sends_while_computing: bool = False
-    # Counts the jobs, alike on all ranks.
+    # Sends what has been printed, without waiting for the next turn.
+    send_output: Callable[[], None] = lambda: None
+    trial: SweepTrial | None = None
+    # Counts the jobs other than trials, alike on all ranks.
     jobs: int = 0
     # Of the current job: how many progress tasks it began, and what it trained.
     tasks: int = 0
@@ -58,6 +75,7 @@ class Worker:
     recording: "Recording | None" = None
     # What to do once the current job has ended on all ranks, by a name for it.
     afterwards: dict[str, Callable[[], None]] = field(default_factory=dict)
+    after_next_job: dict[str, Callable[[], None]] = field(default_factory=dict)
     # For how long, in all, steps have waited for their batch.
     input_seconds: float = 0.0
     split_state: SplitState | None = None
@@ -84,7 +102,10 @@ class Worker:
     def reset(self) -> None:
         self.tasks, self.fitted, self.loops, self.notes = 0, [], {}, set()
         self.take_back_step = None
-        self.jobs += 1
+        self.afterwards |= self.after_next_job
+        self.after_next_job = {}
+        if not self.trial:
+            self.jobs += 1
 
     def finish(self, failed: bool) -> None:
         """Returns once all ranks have ended the job."""

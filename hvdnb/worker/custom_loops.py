@@ -41,6 +41,9 @@ class ProgressLoop(Generic[Item]):
                     yield item
                     reporter.step += 1
                     reporter.samples += self._batch_size or _rows(item)
+                    # Reading a GPU's tensor would make every step wait for the GPU.
+                    if reporter.due or not worker().has_gpus:
+                        reporter.loss_watch.check(self._logs, reporter.epoch, reporter.step)
                     if reporter.due:
                         reporter.report(self._logs)
             except GeneratorExit:  # A break, or an error in the body.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from hvdnb.protocol.events import Finished
+from hvdnb.protocol.events import Failed, Finished
 from hvdnb.protocol.requests import Timeline
 from hvdnb.system.logs import log
 from hvdnb.worker import stacks
@@ -17,7 +17,7 @@ class JobRunner:
     """`before_failure` is told of an error just before the `Failed` event goes out."""
 
     def __init__(
-        self, worker: Worker, before_failure: Callable[[BaseException], None] | None = None
+        self, worker: Worker, before_failure: Callable[[BaseException, Failed], None] | None = None
     ) -> None:
         self._worker = worker
         self._before_failure = before_failure
@@ -42,11 +42,11 @@ class JobRunner:
             failed = True
             worker.backend.recover(error)
             log.info("job %s raised %s", job.id, type(error).__name__)
-            if self._before_failure:
-                self._before_failure(error)
             failure = stacks.describe_failure(error, job.released, job.got_keyboard_interrupt)
             if lost := worker.explain_lost(failure.undefined_name or ""):
                 failure = replace(failure, report=f"{failure.report}\n{lost}")
+            if self._before_failure:
+                self._before_failure(error, failure)
             worker.publish(failure)
         code_ended = time.monotonic_ns()
         worker.finish(failed)

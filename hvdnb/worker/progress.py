@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from hvdnb.config.values import count_of
 from hvdnb.protocol.events import MOST_METRICS, Progress
 from hvdnb.worker.context import worker
+from hvdnb.worker.loss_watch import LossWatch
 
 _REPORT_SECONDS = 0.25
 # From all ranks together, whatever their number.
@@ -32,7 +33,9 @@ class Reporter:
         self._worker = worker()
         self._worker.tasks += 1  # Also when silent, so that the ranks number their tasks alike.
         self._task = self._worker.tasks
-        self._shown = verbose != 0
+        self._shown = verbose != 0 or bool(self._worker.trial)
+        self.loss_watch = LossWatch(self._task)
+        self._by_epoch: dict[int, dict[str, float]] = {}
         self._title = title
         self._data = ""
         self.steps, self.epochs = steps, epochs
@@ -79,11 +82,12 @@ class Reporter:
             self._began = time.monotonic_ns()  # A loop is done again after each epoch.
         if not self._shown:
             return
-        for name, value in (logs or {}).items():
+        numbers = _numbers_in(logs or {})
+        for name, number in numbers.items():
             if len(self._metrics) < MOST_METRICS or name in self._metrics:
-                with suppress(TypeError, ValueError, RuntimeError):  # Only numbers are shown.
-                    number = value.detach() if hasattr(value, "detach") else value
-                    self._metrics[str(name)] = f"{float(number):.4g}"
+                self._metrics[name] = f"{number:.4g}"
+        if ends_epoch and numbers and (trial := self._worker.trial):
+            self._by_epoch[self.epoch], trial.epochs = numbers, self._by_epoch
         waited = self._worker.supervisor.waited_seconds()
         total_steps, for_input = self._earlier_steps + self.step, self._worker.input_seconds
         now = _Mark(time.monotonic(), waited, for_input, total_steps, self.samples)
@@ -115,3 +119,11 @@ class Reporter:
                 input=(now.input - since.input) / seconds if now.input > since.input else None,
             )
         )
+
+
+def _numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in logs.items():
+        with suppress(TypeError, ValueError, RuntimeError):
+            numbers[str(name)] = float(value.detach() if hasattr(value, "detach") else value)
+    return numbers

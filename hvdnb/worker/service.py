@@ -1,11 +1,12 @@
 """Answers the notebook's requests on one worker."""
 
+import asyncio
 import os
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,13 @@ from hvdnb import serialization
 from hvdnb.errors import EndReason, UsageError
 from hvdnb.protocol import requests, shared_memory
 from hvdnb.protocol.endings import Ending
-from hvdnb.protocol.events import Greeting
+from hvdnb.protocol.events import Failed, Greeting
 from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.protocol.requests import Done, JobRequest, Request, WorkerInfo
 from hvdnb.serialization import variables
 from hvdnb.system.logs import log
 from hvdnb.worker import stacks
-from hvdnb.worker.context import Worker
+from hvdnb.worker.assembly import Rank
 from hvdnb.worker.inbox import Inbox, make_room, spread
 from hvdnb.worker.interrupts import call_user_code
 from hvdnb.worker.job_runner import JobRunner
@@ -33,6 +34,10 @@ from hvdnb.worker.rescue.saving import Saving
 from hvdnb.worker.shell import Shell
 from hvdnb.worker.stall_detector import Phase
 from hvdnb.worker.supervisor import JobState
+from hvdnb.worker.sweep.groups import Groups
+from hvdnb.worker.sweep.trials import Sweep
+
+_EVALUATE_SECONDS = 5.0
 
 
 class Service:
@@ -40,14 +45,17 @@ class Service:
 
     def __init__(
         self,
-        worker: Worker,
+        rank: Rank,
         shell: Shell,
         pump: OutputPump,
         comm: Any,
         info: WorkerInfo,
         files: RankFiles,
     ) -> None:
-        self._worker = worker
+        worker = self._worker = rank.worker
+        self._questions, self._debugger = rank.questions, rank.debugger
+        self._groups = Groups(worker, comm)
+        self._sweep: Sweep | None = None
         self._shell = shell
         self._pump = pump
         self._comm = comm
@@ -58,7 +66,7 @@ class Service:
         self._is_spreading = self._is_halted = False
         self._saving: Saving | None = None
         self._outbox: list[memoryview] = []
-        self._runner = JobRunner(worker, self._log_error)
+        self._runner = JobRunner(worker, self._keep_error)
         self._pushed = PushedCode(shell.namespace)
         # Whether the notebook that sent the current job has this worker's version.
         self._same_keras = True
@@ -79,8 +87,14 @@ class Service:
         match request:
             case requests.Hello():
                 self._worker.publish(Greeting())
-                busy = self._idle_since is None
-                return replace(self._info, job=self._worker.supervisor.job.id if busy else None)
+                job = self._worker.supervisor.job.id if self._idle_since is None else None
+                return replace(self._info, job=job, is_in_trial=bool(self._worker.trial))
+            case requests.LastError():
+                return self._debugger.last_error
+            case requests.Evaluate():
+                return requests.Text(await self._evaluate(request))
+            case requests.Answer():
+                self._questions.hear(request.serial, request.text)
             case requests.Where():
                 return self._where()
             case requests.Complete():
@@ -127,6 +141,15 @@ class Service:
             answer.network_bytes = carried.bytes_sent + carried.bytes_recv
         return answer
 
+    async def _evaluate(self, request: requests.Evaluate) -> str:
+        """On a thread, since it may never end."""
+        arguments = request.expression, request.place, self._shell.namespace
+        try:
+            work = asyncio.to_thread(self._debugger.evaluate, *arguments)
+            return await asyncio.wait_for(work, _EVALUATE_SECONDS)
+        except TimeoutError:
+            return f"(no value within {_EVALUATE_SECONDS:g} s)"
+
     def _interrupt(self, job: str) -> None:
         with self._job_change:
             state = self._worker.supervisor.job
@@ -141,7 +164,7 @@ class Service:
         self._idle_since = time.monotonic()
         if request.sizes:
             self._discard()
-            self._inbox = make_room(request.sizes, self._worker.rank)
+            self._inbox = make_room(request.sizes, self._info.rank)
         room = self._inbox.data[request.offset :]
         if request.shared:
             memory, slot, length = request.shared
@@ -154,13 +177,14 @@ class Service:
         self._inbox, self._outbox = Inbox(), []
 
     async def _run_job(self, request: JobRequest) -> None:
+        self._prepare_for(request)
         worker, supervisor, job = self._worker, self._worker.supervisor, request.job
         with self._job_change:
             state = supervisor.job = JobState(job, interrupts=self._early_interrupt == job)
         self._idle_since = self._saving = None
         self._files.mark_busy(True)
         if worker.census:
-            worker.census.begin_job(request.source if isinstance(request, requests.RunCell) else "")
+            worker.census.begin_job(self._sweep.source if self._sweep else _source_of(request))
         self._shell.signal_handlers.restore_interrupt()
         parts: list[memoryview] = []
         refusal = None
@@ -171,17 +195,38 @@ class Service:
         self._same_keras = request.same_keras
         self._pump.open(worker.publish)
         is_recorded = isinstance(request, requests.RunCell) and request.timeline
-        with self._runner.running(state, is_recorded):
+        with self._scope_of(request), self._runner.running(state, is_recorded):
             self._shell.follow_notebook(*request.notebook)
             if refusal:
                 raise refusal
-            if worker.rank in request.ranks:
+            if self._info.rank in request.ranks:
                 await self._run(request, parts)
-        self._take_census()
+        if not isinstance(request, requests.RunTrial):
+            self._take_census()
         self._pump.close()
         self._idle_since = time.monotonic()
         self._files.mark_busy(False)
         worker.publish(self._runner.finished([part.nbytes for part in self._outbox]))
+
+    def _prepare_for(self, request: JobRequest) -> None:
+        is_trial = isinstance(request, requests.RunTrial)
+        self._groups.enter(tuple(request.ranks) if is_trial else self._groups.everyone)
+        self._questions.has_audience = request.has_audience
+        if not is_trial:
+            self._sweep = None
+        is_users_call = isinstance(request, requests.Call) and not request.is_internal
+        if is_users_call or isinstance(request, requests.RunCell | requests.BeginSweep):
+            self._debugger.forget_error()
+
+    def _scope_of(self, request: JobRequest) -> AbstractContextManager[None]:
+        if isinstance(request, requests.RunTrial):
+            assert self._sweep
+            return self._sweep.scope(request)
+        if isinstance(request, requests.PostMortem):
+            # What is assigned at the prompt stays, unless the error was a trial's.
+            of_trial = self._debugger.variables_of_error
+            return self._shell.scratch(of_trial) if of_trial else nullcontext()
+        return nullcontext()
 
     def _take_census(self) -> None:
         self._worker.scattered.check(self._shell.namespace)
@@ -190,7 +235,9 @@ class Service:
             with suppress(RuntimeError):
                 self._worker.census.take_after_job(self._comm.allgather)
 
-    def _log_error(self, error: BaseException) -> None:
+    def _keep_error(self, error: BaseException, failure: Failed) -> None:
+        of_trial = self._shell.namespace if self._worker.trial else {}
+        self._debugger.keep(error, failure.follow_on, of_trial)
         is_stop = isinstance(error, KeyboardInterrupt)
         self._pump.log("Interrupted." if is_stop else "".join(traceback.format_exception(error)))
         self._pump.send()
@@ -208,9 +255,21 @@ class Service:
             self._is_spreading = False
 
     async def _run(self, request: JobRequest, parts: list[memoryview]) -> None:
+        try:
+            await self._do(request, parts)
+        finally:
+            self._debugger.end_job()
+
+    async def _do(self, request: JobRequest, parts: list[memoryview]) -> None:
         match request:
             case requests.RunCell():
                 await self._run_cell(request)
+            case requests.PostMortem():
+                call_user_code(self._debugger.post_mortem)
+            case requests.BeginSweep():
+                self._sweep = Sweep(request, parts, self._shell, self._questions)
+            case requests.RunTrial() if self._sweep:
+                self._outbox = await self._sweep.run(request)
             case requests.Call():
                 call_user_code(lambda: self._call(parts))
             case requests.Push():
@@ -235,12 +294,7 @@ class Service:
 
     def _call(self, parts: list[memoryview]) -> None:
         function, args, kwargs = serialization.unpack(parts)["call"]
-        # A function that came by value has a bare scope; there it finds the cells' variables.
-        scope = getattr(function, "__globals__", {"__spec__": None})
-        if "__spec__" not in scope:
-            scope.update(self._shell.namespace | scope)
-            if self._worker.census:
-                self._worker.census.expect_call(function)
+        self._shell.prepare_function(function)
         self._outbox = self._pack({"the result": function(*args, **kwargs)})
 
     def _pull(self, names: list[str]) -> None:
@@ -254,6 +308,10 @@ class Service:
 
     def _pack(self, values: dict[str, Any]) -> list[memoryview]:
         return serialization.pack(values, self._same_keras)
+
+
+def _source_of(request: JobRequest) -> str:
+    return request.source if isinstance(request, requests.RunCell | requests.BeginSweep) else ""
 
 
 def end_when_idle(service: Service, seconds: float, say: Callable[[Ending], None]) -> None:

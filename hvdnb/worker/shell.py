@@ -8,7 +8,8 @@ import re
 import socket
 import sys
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -36,7 +37,11 @@ class _Publisher(DisplayPublisher):
     pump: OutputPump
 
     def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
-        # A widget's state stays on the worker, so only its text can be shown.
+        if _WIDGET in data:
+            note(
+                "a widget that is made in a %%hvd cell shows only as text, since its state stays "
+                "on the worker. Make it in a plain cell, and send its value with -i."
+            )
         bundle = {
             kind: json_default(value) if isinstance(value, bytes) else value
             for kind, value in data.items()
@@ -76,6 +81,8 @@ class Shell:
         self.import_path = ImportPath()
         self._given: dict[str, Any] = {}
         self.namespace = ipython.user_ns
+        # While a trial has the namespace: what it held before.
+        self._set_aside: dict[str, Any] | None = None
         self._hook = ipython.displayhook = _ResultHook(shell=ipython, cache_size=0)
         ipython.display_trap.hook = self._hook
         publisher = ipython.display_pub = _Publisher(shell=ipython)
@@ -95,14 +102,38 @@ class Shell:
         self._given = dict(self.namespace)
 
     def variables(self) -> dict[str, Any]:
-        """What cells and pushes have defined."""
+        """What cells and pushes have defined, but not trials."""
         return {
             name: value
-            for name, value in list(self.namespace.items())
+            for name, value in list((self._set_aside or self.namespace).items())
             if isinstance(name, str)
             and not _IPYTHONS.fullmatch(name)
             and not (name in self._given and self._given[name] is value)
         }
+
+    @contextmanager
+    def scratch(self, names: Mapping[str, Any]) -> Iterator[None]:
+        """The block sees these names too, and all that it assigns is undone."""
+        before = self._set_aside = dict(self.namespace)
+        self.namespace.update(names)
+        try:
+            yield
+        finally:
+            for name in self.namespace.keys() - before.keys():
+                del self.namespace[name]
+            self.namespace.update(before)
+            self._set_aside = None
+
+    def python_of(self, source: str) -> str:
+        return self._ipython.transform_cell(source)
+
+    def prepare_function(self, function: Any) -> None:
+        """One that came by value has a bare scope. There it finds the cells' variables."""
+        scope = getattr(function, "__globals__", {"__spec__": None})
+        if "__spec__" not in scope:
+            scope.update(self.namespace | scope)
+            if census := worker().census:
+                census.expect_call(function)
 
     def names_starting_with(self, text: str) -> list[str]:
         """Variables, or after a dot attributes. Private ones only when they are asked for."""

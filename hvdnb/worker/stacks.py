@@ -40,7 +40,7 @@ _HINTS = {
 }
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     is_library = filename.startswith(_LIBRARY_FOLDERS) or any(m in filename for m in _LIBRARY_MARKS)
     return filename in CELL_NAMES or not is_library
 
@@ -63,7 +63,7 @@ def main_frame() -> FrameType:
 def main_stack() -> str:
     """The main thread's stack from the user's first line down."""
     frames = traceback.extract_stack(main_frame())
-    first = next((i for i, frame in enumerate(frames) if _is_users(frame.filename)), -5)
+    first = next((i for i, frame in enumerate(frames) if is_users(frame.filename)), -5)
     return _format(frames[first:]).rstrip()
 
 
@@ -73,7 +73,7 @@ def in_tensorflow() -> bool:
 
 def waiting_place(activity: str) -> str:
     frames = traceback.extract_stack(main_frame())
-    place = _format(frame for frame in frames if _is_users(frame.filename))
+    place = _format(frame for frame in frames if is_users(frame.filename))
     return (place + (f"  ({activity})" if activity else "")).rstrip()
 
 
@@ -89,7 +89,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def _summary(error: BaseException) -> str:
+def summary(error: BaseException) -> str:
     text = _STYLE_CODES.sub("", "".join(traceback.format_exception_only(error))).rstrip()
     # TensorFlow quotes the whole stack at which the failing operation was defined.
     text = re.sub(r'(?m)^  File ".*", line \d+, in .*\n\n', "", text)
@@ -106,9 +106,9 @@ def describe_failure(error: BaseException, released: bool, interrupted: bool) ->
     reports = []
     for link in reversed(chain):
         frames = traceback.extract_tb(link.__traceback__)
-        place = _format(frame for frame in frames if _is_users(frame.filename))
+        place = _format(frame for frame in frames if is_users(frame.filename))
         if place or link is error:
-            reports.append(place + _summary(link))
+            reports.append(place + summary(link))
     report = "\nwhich led to:\n".join(reports)
     report += "".join(f"\n{hint}" for cue, hint in _HINTS.items() if re.search(cue, report))
     # The peer's shutdown can arrive just before this rank learns of the release.
@@ -122,5 +122,5 @@ def describe_failure(error: BaseException, released: bool, interrupted: bool) ->
         or (released and bool(_THROUGH_HOROVOD.search(whole)))
     )
     undefined_name = error.name if type(error) is NameError else None
-    is_bare = type(error) is UsageError and reports == [_summary(error)]
+    is_bare = type(error) is UsageError and reports == [summary(error)]
     return Failed(report, follow_on, undefined_name, is_bare)

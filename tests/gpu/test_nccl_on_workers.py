@@ -88,3 +88,10 @@ core.result(a), core.result(b), core["inits"] - before
 def test_the_start_refuses_gpus_that_do_not_work(stand_in_core, fault, message):
     with pytest.raises(ClusterError, match=message):
         pretending(env={"STAND_IN_CORE": stand_in_core, "STAND_IN_FAULT": fault}).start()
+
+
+def test_a_trials_group_has_communicators_of_its_own(ranks):
+    (before, _) = ranks.run("core['inits']")
+    trials = ranks.sweep(lambda n: core.run(n), {"n": [5]})  # noqa: F821
+    assert [(trial.result, trial.error) for trial in trials] == [(5, None)]
+    assert ranks.run("core.run(r), core['inits']") == [(1, before + 1), (1, before)]

@@ -110,6 +110,25 @@ hvdnb.once(lambda: r)"""
     pair.run(MODELS["ddp"])
     pair._run_cell(Cell(loop, "Cell", timeline=tmp_path / "timeline.json"))
     said = capsys.readouterr()
-    assert "step 3/3  loss 7" in said.out and "Warning" not in said.err
+    assert "step 3/3  loss 7" in said.err and "Warning" not in said.err
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     assert {"allreduce", "waiting", "loop"} <= {event["name"] for event in events}
+
+
+@pytest.mark.parametrize("per_trial", [1, 2])
+def test_a_trial_trains_ddp_on_its_group_as_one_process_would(trio, per_trial):
+    def trial(steps):
+        model = DDP(make())  # noqa: F821
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)  # noqa: F821
+        train(
+            model, optimizer, abs(steps), lambda at: 1 / (steps > 0 or hvd.rank() or at == "before")
+        )  # noqa: F821
+        return dist.get_world_size(), distance(model, optimizer) < 1e-5  # noqa: F821
+
+    trio.run(MODELS["ddp"])
+    results = [record.result for record in trio.sweep(trial, {"steps": [2, -3, 4, 5]}, per_trial)]
+    assert results == [(per_trial, True), None, (per_trial, True), (per_trial, True)]
+    (outside,) = trio.sweep(lambda n: train(model, optimizer, n), {"n": [1]}, per_trial)  # noqa: F821
+    assert "made for other ranks" in outside.error
+    trio.run("train(model, optimizer, 3)")
+    assert_as_one_process(trio, steps=3)

@@ -1,3 +1,4 @@
+import { INotebookTracker } from '@jupyterlab/notebook';
 import {
   addIcon,
   CommandToolbarButton,
@@ -17,12 +18,14 @@ import { Store } from '../store';
 import { ClusterList } from './clusters';
 import { HostMap } from './hosts';
 import { Log } from './log';
+import { Runs } from './runs';
 
 export interface Services {
   api: Api;
   store: Store;
   owners: Owners;
   commands: CommandRegistry;
+  notebooks: INotebookTracker;
 }
 
 export class Sidebar extends SidePanel {
@@ -49,7 +52,9 @@ export class Sidebar extends SidePanel {
     const hosts = this.addSection('Hosts', <HostMap store={store} />);
     const isLogShown = () => this.isVisible && !log.isHidden;
     const log = this.addSection('Log', <Log api={api} store={store} isShown={isLogShown} />);
-    (this.content as AccordionPanel).setRelativeSizes([3, 4, 3]);
+    const areRunsShown = () => this.isVisible && !runs.isHidden;
+    const runs = this.addSection('Runs', <Runs {...services} isShown={areRunsShown} />);
+    (this.content as AccordionPanel).setRelativeSizes([3, 4, 3, 2]);
 
     store.changed.connect(() => {
       const whose = store.selected ? ` · ${store.selected.name}` : '';

@@ -7,12 +7,12 @@ from typing import Any
 from mpi4py import MPI
 
 from hvdnb.backends.horovod_core.runtime import Runtime
-from hvdnb.errors import UsageError
+from hvdnb.errors import SetupError, UsageError
 from hvdnb.internals.horovod import HOROVOD
 from hvdnb.worker.backend import Ranks
-from hvdnb.worker.supervisor import Supervisor
+from hvdnb.worker.context import worker
 
-_CONSTANTS = ("rank", "size", "local_rank", "local_size", "cross_rank", "cross_size")
+_CONSTANTS = ("local_rank", "local_size", "cross_rank", "cross_size")
 
 
 def replace_in_horovod(mpi_ops: Any, function: str, replacement: Any) -> None:
@@ -30,10 +30,12 @@ def _constant(value: Any) -> Any:
 class Lifecycle:
     """Its public methods take the place of Horovod's functions of those names."""
 
-    def __init__(self, runtime: Runtime, supervisor: Supervisor) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._supervisor = supervisor
-        self._world = tuple(range(MPI.COMM_WORLD.size))
+
+    @property
+    def _world(self) -> Ranks:
+        return self._runtime.everyone
 
     def install(self) -> None:
         """Call while Horovod is up."""
@@ -41,6 +43,15 @@ class Lifecycle:
         # These also have to answer between cells, and in a `finally` after a release.
         for name in (*_CONSTANTS, "is_initialized"):
             replace_in_horovod(mpi_ops, name, _constant(HOROVOD.original(mpi_ops, name)()))
+        place = HOROVOD.original(mpi_ops, "rank")(), HOROVOD.original(mpi_ops, "size")()
+        if place != (worker().rank, worker().size):
+            raise SetupError(
+                f"Rank {worker().rank} of {worker().size} is Horovod's rank {place[0]} of "
+                f"{place[1]}. Horovod and the launcher must use the same MPI; run "
+                "`hvdnb setup --force`."
+            )
+        replace_in_horovod(mpi_ops, "rank", lambda: worker().rank)
+        replace_in_horovod(mpi_ops, "size", lambda: worker().size)
         for name in ("init", "shutdown", "add_process_set", "remove_process_set"):
             replace_in_horovod(mpi_ops, name, getattr(self, name))
         if not self._runtime.built_by_hvdnb:
@@ -90,7 +101,7 @@ class Lifecycle:
             process_set.ranks = list(ranks)
             (listed if is_listed else from_comms).append(ranks)
         if from_comms or None in map(self._runtime.process_set_id, listed):
-            self._supervisor.add_process_sets(listed, from_comms)
+            worker().supervisor.add_process_sets(listed, from_comms)
         for process_set in process_sets:
             process_set.process_set_id = self._runtime.process_set_id(tuple(process_set.ranks))
 

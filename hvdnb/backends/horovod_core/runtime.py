@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hvdnb.backends.horovod_core.activity import HorovodActivity
+from hvdnb.errors import UsageError
 from hvdnb.worker.backend import Ranks
 
 _IDLE_MILLISECONDS = 50
@@ -34,6 +35,8 @@ class Runtime:
         # are only ever appended here, so a number in a traced function keeps its meaning.
         self._process_sets: list[Ranks] = [tuple(range(comm.size))]
         self._up = False
+        # The communicator and process sets of all ranks, and of each group that trials have had.
+        self._groups = {self._process_sets[0]: (comm, self._process_sets)}
         self.built_by_hvdnb = activity.is_complete
         if activity.has_nccl_edits:
             mpi_ops._basics.MPI_LIB_CTYPES.horovod_hvdnb_keep_communicators()
@@ -53,6 +56,21 @@ class Runtime:
     def stop(self) -> None:
         self._shutdown()
         self._up = False
+
+    @property
+    def everyone(self) -> Ranks:
+        return self._process_sets[0]
+
+    def regroup(self, ranks: Ranks, comm: Any) -> None:
+        """While Horovod is down. It comes up again on these ranks alone."""
+        if ranks not in self._groups:
+            self._groups[ranks] = comm.Dup(), [tuple(range(comm.size))]
+        if self._activity.has_nccl_edits:
+            library = self.mpi_ops._basics.MPI_LIB_CTYPES
+            if not hasattr(library, "horovod_hvdnb_use_communicators"):
+                raise UsageError("This Horovod is too old for sweeps. Run `hvdnb setup --force`.")
+            library.horovod_hvdnb_use_communicators(list(self._groups).index(ranks))
+        self._comm, self._process_sets = self._groups[ranks]
 
     def add_process_sets(self, sets: Iterable[Ranks]) -> None:
         self.stop()

@@ -9,7 +9,6 @@ from hvdnb.backends.horovod_core.lifecycle import Lifecycle
 from hvdnb.backends.horovod_core.runtime import Runtime, tune_fusion
 from hvdnb.backends.horovod_tf import gradient_path, horovod_names, tensorflow_setup, uncounted
 from hvdnb.backends.horovod_tf.rescue import TensorFlowObjects
-from hvdnb.errors import SetupError
 from hvdnb.internals.horovod import HOROVOD
 from hvdnb.training.data import sharding
 from hvdnb.worker.backend import Backend, Ranks, RankSetup
@@ -34,16 +33,10 @@ class HorovodBackend(Backend):
     def install(self, supervisor: Supervisor) -> dict[str, Any]:
         spec, world, address = self._setup.spec, self._setup.world, self._setup.address
         self._runtime.start()
-        Lifecycle(self._runtime, supervisor).install()
+        Lifecycle(self._runtime).install()
         self.notes += gradient_path.choose(self._setup, self._can_check_gpus)
         self._runtime.stop()
         hvd = horovod_names.install()
-        if (hvd.rank(), hvd.size()) != (world.rank, world.size):
-            raise SetupError(
-                f"Rank {world.rank} of {world.size} is Horovod's rank {hvd.rank()} of "
-                f"{hvd.size()}. Horovod and the launcher must use the same MPI; run "
-                "`hvdnb setup --force`."
-            )
         names = {"hvd": hvd, **tensorflow_setup.strategy_names(spec, world, address)}
         tensorflow_setup.seed(spec)  # Last, since loading a library may draw numbers.
         return names
@@ -67,6 +60,9 @@ class HorovodBackend(Backend):
 
     def add_process_sets(self, sets: Iterable[Ranks]) -> None:
         self._runtime.add_process_sets(sets)
+
+    def regroup(self, ranks: Ranks, comm: Any) -> None:
+        self._runtime.regroup(ranks, comm)
 
     def shard(self, data: Any, even: bool) -> Any:
         return sharding.shard_tensorflow_data(data, even)

@@ -1,8 +1,9 @@
 """PyTorch as a worker's `Backend`."""
 
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class TorchBackend(MpiOnly):
     def __init__(self, setup: RankSetup, activity: TorchActivity, steps: Steps) -> None:
         super().__init__(setup)
         self._comm = setup.world.Dup()
+        self._comms = {tuple(range(setup.world.size)): self._comm}
         self.activity, self._steps = activity, steps
         nccl, self.notes = choose_nccl(setup)
         self.groups = Groups(setup.world, activity, nccl)
@@ -46,7 +48,7 @@ class TorchBackend(MpiOnly):
         self._has_failed = self._drops_gathered = False
 
     def install(self, supervisor: Supervisor) -> dict[str, Any]:
-        self.groups.install(supervisor)
+        self.groups.install()
         self._steps.install()
         names = super().install(supervisor)
         if (seed := worker().spec.seed) is not None:
@@ -54,6 +56,8 @@ class TorchBackend(MpiOnly):
         return names
 
     def begin_job(self) -> None:
+        # IPython sets it. Lightning would then refuse DDP, lest it has to start the ranks.
+        vars(sys).pop("ps1", None)
         self._has_failed = self._steps.has_run_backward = False
         self._drops_gathered = bool(torch_objects.gathered)
         worker().afterwards["torch"] = self._conclude
@@ -71,6 +75,20 @@ class TorchBackend(MpiOnly):
 
     def add_process_sets(self, sets: Iterable[Ranks]) -> None:
         self.groups.add(sets)
+
+    def regroup(self, ranks: Ranks, comm: Any) -> None:
+        super().regroup(ranks, comm)
+        if ranks not in self._comms:
+            self._comms[ranks] = comm.Dup()
+        self._comm = self._comms[ranks]
+        self.groups.regroup(ranks, comm)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        with torch.random.fork_rng(devices):
+            torch.manual_seed(seed)
+            yield
 
     def shard(self, data: Any, even: bool) -> Any:
         return sharding.shard(data, even)

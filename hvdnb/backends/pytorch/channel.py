@@ -25,11 +25,13 @@ def as_announcement(what: str) -> bytes:
 
 
 class Channel:
-    """Serves all process groups that have these ranks."""
+    """Serves all process groups that have these ranks. In a trial, `workers` are other numbers."""
 
-    def __init__(self, comm: Any, ranks: Ranks, activity: TorchActivity) -> None:
-        self.comm, self.ranks, self.activity = comm, ranks, activity
+    def __init__(self, comm: Any, ranks: Ranks, workers: Ranks, activity: TorchActivity) -> None:
+        self.comm, self.ranks, self.workers, self.activity = comm, ranks, workers, activity
         self.is_aborted = False
+        # False while the worker has other peers, as it has in a trial.
+        self.is_current = True
         self._turn = threading.Lock()
         # Whether this rank has been part of a round with an empty announcement. That is the last.
         self._is_closed = False
@@ -38,6 +40,11 @@ class Channel:
     @contextmanager
     def meeting(self, what: str) -> Iterator[None]:
         """All ranks run the block, or none does. So nothing in it may fail on one rank alone."""
+        if not self.is_current:
+            raise UsageError(
+                "This model or process group was made for other ranks. In a sweep, wrap the model "
+                "inside the trial."
+            )
         with interrupts.postponed():
             try:
                 with self._turn:

@@ -28,14 +28,14 @@ class Nccl:
 
     def group_of(self, channel: Channel) -> Any:
         """In a meeting, since connecting waits for all of the channel's ranks."""
-        if channel.ranks not in self._groups:
-            store = dist.PrefixStore(str(channel.ranks), self._store)
+        if channel.workers not in self._groups:
+            store = dist.PrefixStore(str(channel.workers), self._store)
             place = channel.comm.rank, channel.comm.size
             group, (kind, backend) = dist.ProcessGroup(store, *place), self.connect(store, *place)
             group._set_default_backend(kind)
             group._register_backend(torch.device(self.device_type), kind, backend)
-            self._groups[channel.ranks] = group
-        return self._groups[channel.ranks]
+            self._groups[channel.workers] = group
+        return self._groups[channel.workers]
 
     def connect(self, store: Any, rank: int, size: int) -> tuple[Any, Any]:
         return dist.ProcessGroup.BackendType.NCCL, dist.ProcessGroupNCCL(store, rank, size)

@@ -119,10 +119,10 @@ class HorovodTorchBackend(TorchBackend):
 
         HOROVOD_TORCH.patch(library, "horovod_torch_wait_and_clear", wait)
         self._runtime.start()
-        Lifecycle(self._runtime, supervisor).install()
+        Lifecycle(self._runtime).install()
         total = hvd.allreduce(torch.ones(1), op=hvd.Sum).item()
         self._runtime.stop()
-        if (hvd.rank(), total) != (self._world.rank, self._world.size):
+        if total != self._world.size:
             raise SetupError(
                 "horovod.torch does not work with this MPI. Run "
                 "`hvdnb setup --framework torch --force`."
@@ -141,6 +141,10 @@ class HorovodTorchBackend(TorchBackend):
         # A tensor that was queued during the last shutdown needs another init and shutdown.
         self._runtime.start()
         self._runtime.stop()
+
+    def regroup(self, ranks: Ranks, comm: Any) -> None:
+        super().regroup(ranks, comm)
+        self._runtime.regroup(ranks, comm)
 
     def add_process_sets(self, sets: Iterable[Ranks]) -> None:
         """Either library may have asked, so both get them."""

@@ -97,7 +97,7 @@ class MpiGroup(Group):
         settle(placement, placements, topology, spec)
         hosts = [host for host, _ in machines]
         address, folder = _own_address(hosts), self._host_folder(hosts)
-        self._worker, names = assemble(
+        self._worker, names, *_ = assemble(
             spec,
             placement,
             topology.gpu_mask,
@@ -151,6 +151,8 @@ class MpiGroup(Group):
             self._events.append(event)
             self._give_up_in(self._spec.restart_after)
         self._report.add(self.rank, event)
+        for notice in self._report.losses.take_notices(is_over=True):
+            print(notice, file=sys.stderr, flush=True)
         self._show_progress(final=False)
 
     def _show_progress(self, final: bool) -> None:

@@ -1,5 +1,6 @@
 """The part of the kernel that runs a cell: it begins the entry, and ends it or hands it over."""
 
+import numbers
 import os
 import socket
 import sys
@@ -31,17 +32,22 @@ class Recording:
         self._options = public_options(record)
         self._recorder = record.recorder()
 
-    def begin(self, job: str, cell: Cell, ranks: Sequence[int], folder: str) -> Scribe:
+    def begin(
+        self, job: str, cell: Cell, ranks: Sequence[int], folder: str, hands_over: bool = True
+    ) -> Scribe:
+        """With `hands_over`, a kept cluster's recorder ends the entry if this process cannot."""
         run = Run(
             folder=folder,
             notebook=os.environ.get("JPY_SESSION_NAME"),
             source=cell.source,
+            per_trial=cell.per_trial,
+            inputs={k: text for k, v in cell.inputs.items() if (text := _as_setting(v))},
             cluster=self._record.name,
             options=self._options,
             ranks=list(ranks),
             started=time.time(),
             host=socket.gethostname(),
-            writers=[self._me, self._recorder] if self._recorder else [self._me],
+            writers=[self._me, self._recorder] if self._recorder and hands_over else [self._me],
         )
         manner = Manner(
             shown_ranks=[cell.show] if isinstance(cell.show, int) else list(ranks),
@@ -52,14 +58,16 @@ class Recording:
         # The cells of a folder that has been deleted go to the root's journal.
         scribe = Scribe(Journal.of(folder or "/"), run, manner)
         scribe.begin()
-        self._hand_over(job, scribe, self._me)
+        if hands_over:
+            self._hand_over(job, scribe, self._me)
         complain_once(scribe)
         return scribe
 
     def leave(self, job: str, scribe: Scribe) -> None:
         """For a cell that goes on without this process."""
-        scribe.close(writers=[self._recorder] if self._recorder else [])
-        self._hand_over(job, scribe, None)
+        scribe.close(writers=[each for each in scribe.run.writers if each != self._me])
+        if scribe.run.writers:
+            self._hand_over(job, scribe, None)
 
     def await_recorder(self, job: str) -> None:
         """After a cell that was begun elsewhere, so that the journal has its end as well."""
@@ -81,6 +89,11 @@ class Recording:
             handover.write(self._record.folder)
         except OSError as error:
             scribe.problem = error
+
+
+def _as_setting(value: object) -> str:
+    """Only numbers, since a text may be a password."""
+    return str(value) if isinstance(value, numbers.Number) else ""
 
 
 def complain_once(scribe: Scribe) -> None:

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -14,15 +14,28 @@ from hvdnb.client.job_report import JobReport
 from hvdnb.client.merge import Entry
 from hvdnb.client.recording.output_tail import OutputTail
 from hvdnb.client.redaction import hide_within
-from hvdnb.client.tasks import Task
+from hvdnb.client.sweep.table import as_text, failure_of_all
+from hvdnb.client.sweep.trial import Trial
+from hvdnb.client.tasks import Task, thinned
 from hvdnb.client.view import describe_task
 from hvdnb.errors import HvdnbError
 from hvdnb.journal.pruning import prune_if_due
-from hvdnb.journal.run import HEARTBEAT_SECONDS, LARGEST_VALUE, Line, Run, Status, TaskResult
+from hvdnb.journal.run import (
+    HEARTBEAT_SECONDS,
+    LARGEST_VALUE,
+    Line,
+    Run,
+    Status,
+    TaskResult,
+    TrialResult,
+)
 from hvdnb.journal.store import Journal
 from hvdnb.protocol.events import Progress
 
 MOST_TASKS = 50
+# Of a sweep: the last trials, and the points of all their curves together.
+MOST_TRIALS, _MOST_TRIAL_POINTS = 1000, 20_000
+_MOST_TRIAL_VALUES = 12
 _LONGEST_TEXT = 64 * 1024
 _SAVE_SECONDS = 2.0
 # A large entry is saved less often.
@@ -45,6 +58,7 @@ class Scribe:
         self.journal, self.manner = journal, manner
         self.run = replace(run, source=_shorten(self._hide(run.source)))
         self.problem: OSError | None = None
+        self.trials: Callable[[], Sequence[Trial]] = tuple
         self._lock = threading.RLock()
         self._output = OutputTail(manner.shown_ranks)
         self._tasks: dict[int, Task] = {}
@@ -70,6 +84,9 @@ class Scribe:
                 number = min(tasks, key=lambda n: (not tasks[n].is_done, bool(tasks[n].curves), n))
                 del tasks[number]
                 self._dropped_tasks.add(number)
+
+    def expect_news(self) -> None:
+        self._has_news = True
 
     def begin(self) -> None:
         self._save()
@@ -121,7 +138,28 @@ class Scribe:
             output.append(Line("stderr", "", notice))
         tasks = [self._result(self._tasks[number]) for number in sorted(self._tasks)]
         seconds = max(0.0, time.time() - self.run.started)
-        return replace(self.run, seconds=seconds, output=output, tasks=tasks)
+        trials = self._trial_results()
+        return replace(self.run, seconds=seconds, output=output, tasks=tasks, trials=trials)
+
+    def _trial_results(self) -> list[TrialResult]:
+        trials = [trial for trial in self.trials() if trial.status != "waiting"][-MOST_TRIALS:]
+        results = []
+        for trial in trials:
+            last = self._result(trial.task) if trial.task else TaskResult("", "", {}, "step", {})
+            curves = _first_few(last.curves)
+            most = max(2, _MOST_TRIAL_POINTS // (len(trials) * max(1, len(curves))))
+            results.append(
+                TrialResult(
+                    number=trial.number,
+                    params=self._hide({k: as_text(v) for k, v in _first_few(trial.params).items()}),
+                    status=trial.status,
+                    outcome=self._hide(trial.outcome),
+                    metrics=_first_few(last.metrics),
+                    axis=last.axis,
+                    curves={name: thinned(points, most) for name, points in curves.items()},
+                )
+            )
+        return results
 
     def _result(self, task: Task) -> TaskResult:
         values = {self._hide(name): float(text) for name, text in task.lead.metrics.items()}
@@ -143,12 +181,16 @@ class Scribe:
         return hide_within(value, self.manner.secrets)
 
 
+def _first_few(values: dict[str, Any]) -> dict[str, Any]:
+    return dict(list(values.items())[:_MOST_TRIAL_VALUES])
+
+
 def _outcome(job: JobReport) -> tuple[Status, str]:
     error = diagnose(job)
     cause = error.cause if isinstance(error, HvdnbError) else ""
     if loss := job.loss.cause if job.loss else job.unresponsive:
         return "lost", f"{cause}\n\n{loss}".lstrip()
-    if cause:
+    if cause := cause or failure_of_all(job.trials):
         return "failed", cause
     return "stopped" if error else "finished", ""
 

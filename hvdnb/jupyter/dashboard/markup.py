@@ -10,9 +10,11 @@ from html import escape
 from hvdnb.agent.usage import Usage
 from hvdnb.client.diagnosis import group_ranks
 from hvdnb.client.job import Job
+from hvdnb.client.sweep.table import count_trials
 from hvdnb.client.tasks import Task
 from hvdnb.client.view import describe_position, describe_speed
 from hvdnb.config.values import count_of, name_ranks
+from hvdnb.jupyter.dashboard import trials
 from hvdnb.jupyter.dashboard.charts import charts
 from hvdnb.jupyter.dashboard.rows import worker_rows
 from hvdnb.jupyter.dashboard.svg import as_svg
@@ -96,6 +98,8 @@ def _table(job: Job, task: Task, usage: Mapping[int, Usage]) -> str:
 
 
 def body(job: Job, usage: Mapping[int, Usage], is_live: bool) -> str:
+    if job.trials:
+        return trials.as_html(job.trials, is_live)
     tasks = list(job.tasks.values())
     if not tasks:
         return ""
@@ -126,6 +130,10 @@ def headline(job: Job) -> str:
         return "Stopped" if job.was_interrupted else "Failed" if job.failures else "Finished"
     if job.interrupts:
         return "Stopping…"
+    if job.trials:
+        return count_trials(job.trials)
+    if job.questions:
+        return f"Waiting for your answer to {name_ranks(job.questions)}"
     if job.waited_for:
         return f"Waiting for {name_ranks(job.waited_for)}"
     if slow := next((task.stragglers() for task in reversed(job.tasks.values())), None):
@@ -134,13 +142,13 @@ def headline(job: Job) -> str:
 
 
 def summary(job: Job, usage: Mapping[int, Usage]) -> str:
-    if not job.tasks:
+    if not (job.tasks or job.trials):
         return ""
     state = headline(job)
     parts = [] if state == "Finished" else [f"<div><b>{escape(state)}</b></div>"]
     parts.append(body(job, usage, is_live=False))
     # What all ranks said alike already stands in the cell's output.
-    if len(outputs := group_ranks(job.transcripts())) > 1:
+    if len(outputs := group_ranks(job.transcripts())) > 1 and not job.trials:
         printed = [(text, ranks) for text, ranks in outputs.items() if text]
         parts += [
             f'<div style="{_OUTPUT}"><b>Output of {name_ranks(ranks)}</b>'

@@ -10,6 +10,7 @@ from hvdnb.client.tasks import Point
 WIDTH, HEIGHT = 340, 170
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 322, 26, 134
 _LEGEND_STEP = 62
+_MOST_LABELS = 12
 # These can be told apart on white and on black, also with colour blindness.
 BLUE, ORANGE, GREY = "#2196f3", "#ef7c00", "#858585"
 
@@ -73,7 +74,9 @@ def plot(
     x_title: str,
     x_end: float,
     from_zero: bool = False,
+    labels_lines: bool = False,
 ) -> Chart:
+    """With `labels_lines`, a few series are named at their ends, and many not at all."""
     ys = [y for each in series for _, y in each.points]
     if from_zero:
         ys.append(0.0)
@@ -96,13 +99,24 @@ def plot(
         texts.append(Text(_LEFT - 6, y + 4, _count(tick) if is_count else f"{tick:.4g}", "end"))
     texts += [Text(place(t, 0)[0], _BOTTOM + 15, _count(t), "middle") for t in x_ticks]
     texts.append(Text((_LEFT + _RIGHT) / 2, HEIGHT - 5, x_title, "middle"))
-    if series[-1].points:
+    if labels_lines:
+        texts += _end_labels([(each, place(*each.points[-1])) for each in series])
+    elif series[-1].points:
         for from_right, each in enumerate(reversed(series)):
             texts.append(
                 Text(_RIGHT - _LEGEND_STEP * from_right, 14, each.name, "end", each.colour)
             )
     lines = [_line(each, [place(*point) for point in each.points]) for each in series]
     return Chart(label, grid, texts, lines)
+
+
+def _end_labels(ends: list[tuple[Series, Point]]) -> list[Text]:
+    """Those that would cover another are left out."""
+    labels: list[Text] = []
+    for series, (x, y) in ends if len(ends) <= _MOST_LABELS else ():
+        if all(abs(x - other.x) > 24 or abs(y - 4 - other.y) > 9 for other in labels):
+            labels.append(Text(x, y - 4, series.name, "end", series.colour, size=10))
+    return labels
 
 
 def _line(series: Series, places: list[Point]) -> Line:

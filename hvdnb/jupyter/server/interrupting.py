@@ -43,15 +43,17 @@ def _busy_ranks(record: Record) -> list[int]:
 
 def _break_off(connection: Connection) -> list[int]:
     """Returns the ranks that are still in the job."""
-    job = next((info.job for info in connection.workers if info.job), None)
-    if job is None:
+    jobs = {info.job for info in connection.workers if info.job}  # A sweep has several.
+    if not jobs:
         return []
-    connection.send(range(connection.size), Interrupt(job))
+    first = min(jobs)
+    for info in connection.workers:
+        connection.send([info.rank], Interrupt(info.job or first))
     began, has_signalled = time.monotonic(), False
     while True:
         time.sleep(0.2)
         answers = dict(enumerate(connection.ask_all(Hello(), 1.0)))
-        stuck = [rank for rank, info in answers.items() if not info or info.job == job]
+        stuck = [rank for rank, info in answers.items() if not info or info.job in jobs]
         elapsed = time.monotonic() - began
         if not stuck or elapsed > _WAIT_SECONDS:
             return stuck

@@ -99,6 +99,18 @@ class ClusterView:
 
 
 @dataclass(frozen=True)
+class PastCell:
+    """One entry of the sidebar's list of runs."""
+
+    id: int
+    status: str
+    # Its first telling line.
+    gist: str
+    # Its main metrics, or its number of trials.
+    results: str
+
+
+@dataclass(frozen=True)
 class OptionView:
     """One field of the start form."""
 

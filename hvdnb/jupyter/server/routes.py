@@ -18,7 +18,7 @@ from tornado import web
 from hvdnb.client import registry
 from hvdnb.client.redaction import redact
 from hvdnb.errors import HvdnbError, UsageError
-from hvdnb.jupyter.server import logs
+from hvdnb.jupyter.server import logs, past_cells
 from hvdnb.jupyter.server.manager import Manager, UnknownCluster
 from hvdnb.jupyter.server.model import FORMAT
 from hvdnb.system.logs import log_to_stderr
@@ -47,6 +47,13 @@ class _Handler(APIHandler):
             body = {"message": str(error)}
         await self.finish(json.dumps({"format": FORMAT, **body}))
 
+    def _folder(self, path: object) -> Path:
+        root = self.manager.root
+        folder = Path(os.path.normpath(root / str(path).lstrip("/")))
+        if not (folder.is_relative_to(root) and os.path.isdir(folder)):
+            raise UsageError(f"{path!r} is not a folder of this server. Give the notebook's.")
+        return folder
+
 
 class ClustersHandler(_Handler):
     """Lists the user's clusters."""
@@ -71,6 +78,18 @@ class LogHandler(_Handler):
     async def _read(self, id: str, source: str) -> dict[str, Any]:
         record, lines = await self.manager.find(id), self.get_query_argument("lines", "200")
         return {"text": await asyncio.to_thread(logs.read_tail, record, source, lines)}
+
+
+class RunsHandler(_Handler):
+    """Lists a folder's past cells that have results."""
+
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        await self.answer(asyncio.to_thread(self._list, self.get_query_argument("folder", "")))
+
+    def _list(self, folder: str) -> dict[str, Any]:
+        return {"cells": [asdict(cell) for cell in past_cells.with_results(self._folder(folder))]}
 
 
 class ActionHandler(_Handler):
@@ -122,18 +141,12 @@ class FormHandler(_Handler):
             answer["error"] = redact(answer["error"], *registry.running())
         return answer
 
-    def _folder(self, path: object) -> Path:
-        root = self.manager.root
-        folder = Path(os.path.normpath(root / str(path).lstrip("/")))
-        if not (folder.is_relative_to(root) and os.path.isdir(folder)):
-            raise UsageError(f"{path!r} is not a folder of this server. Give the notebook's.")
-        return folder
-
 
 ROUTES = {
     r"clusters": ClustersHandler,
     r"clusters/([^/]+)/logs/([^/]+)": LogHandler,
     r"clusters/([^/]+)/(interrupt|restart|stop)": ActionHandler,
+    r"runs": RunsHandler,
     r"form/(fields|check)": FormHandler,
 }
 

@@ -1,5 +1,6 @@
 // Compiled into the end of Horovod's operations.cc. It keeps NCCL's communicators from one init to
 // the next, and aborts them on all ranks together once one rank has missed a collective.
+#include <map>
 #include <thread>
 
 namespace hvdnb {
@@ -111,6 +112,24 @@ extern "C" {
 
 // Only for a caller whose process sets mean the same ranks after every init.
 void horovod_hvdnb_keep_communicators() { keeps_communicators = true; }
+
+// While Horovod is down. Each group of ranks that it runs on has communicators of its own.
+void horovod_hvdnb_use_communicators(int group) {
+  using namespace horovod::common;
+  struct Kept {
+    decltype(nccl_context.nccl_comms) all, local, cross;
+    int stream = 0;
+  };
+  static std::map<int, Kept> kept;
+  static int current = 0;
+  for (Kept* each : {&kept[current], &kept[group]}) {
+    std::swap(each->all, nccl_context.nccl_comms);
+    std::swap(each->local, local_nccl_context.nccl_comms);
+    std::swap(each->cross, cross_nccl_context.nccl_comms);
+    std::swap(each->stream, horovod_global.current_nccl_stream);
+  }
+  current = group;
+}
 
 // Collectives that have been handed to the GPU, and have not ended.
 long long horovod_hvdnb_in_flight() { return in_flight; }

@@ -35,6 +35,8 @@ class Checkpoints:
 
     def __init__(self, folder: Any, every: Any, model: Any) -> None:
         self._folder = Path(folder).expanduser().absolute()
+        if trial := worker().trial:
+            self._folder /= trial.folder
         self._schedule = Schedule(every)
         self._model = model
         self._lock = FolderLock(self._folder)

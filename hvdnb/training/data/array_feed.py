@@ -8,6 +8,7 @@ import tensorflow as tf
 from hvdnb.training.data import arrays, hashing
 from hvdnb.training.data.arrays import Batch
 from hvdnb.training.data.feeds import Feed, Position, first_and_last
+from hvdnb.worker.context import worker
 from hvdnb.worker.rows import is_scipy
 
 _RELEASE_BYTES = 16 * 1024**2
@@ -39,15 +40,23 @@ class ArrayFeed(Feed):
     def _batch_sizes(self) -> tuple[int, int] | None:
         return first_and_last(len(self.selection), self.batch_size)
 
-    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
-        size, order = self.batch_size, self.selection
+    def rows_at(self, position: Position, seed: int | None) -> np.ndarray:
+        start = self.batch_size * (worker().rank if self.whole else 0)
+        return np.asarray(self._rest(position, seed)[start : start + self.batch_size])
+
+    def _rest(self, position: Position, seed: int | None) -> range | np.ndarray:
+        """The rows that are left of the pass, in their order."""
+        order = self.selection
         if seed is not None:
             shuffled = self._random(position, seed).permutation(len(order))
             order = shuffled + order.start if isinstance(order, range) else order[shuffled]
         # Counted in rows, a position also holds for another batch size or number of workers.
-        done = position.rows if self.whole else position.steps * size
+        return order[position.rows if self.whole else position.steps * self.batch_size :]
+
+    def _read(self, position: Position, seed: int | None, turn: int, of: int) -> Iterator[Batch]:
+        size, order = self.batch_size, self._rest(position, seed)
         release_every = 0
-        for index, start in enumerate(range(done + turn * size, len(order), of * size)):
+        for index, start in enumerate(range(turn * size, len(order), of * size)):
             rows = order[start : start + size]
             batch = arrays.take_rows(self.data, arrays.as_index(rows))
             if self._has_scipy:

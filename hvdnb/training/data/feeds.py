@@ -131,6 +131,10 @@ class Feed(ABC):
         """All of this rank's copy or part, in a pass that does not count as one."""
         return self._read(Position(), None, 0, 1)
 
+    def rows_at(self, position: Position, seed: int | None) -> np.ndarray | None:
+        """The numbers of the rows in this rank's next batch, if they have numbers."""
+        return None
+
     def skip_passes(self, number: int) -> None:  # noqa: B027
         """For a resumed fit, if the data changes itself from pass to pass."""
 

@@ -8,6 +8,7 @@ import keras
 
 from hvdnb.errors import UsageError
 from hvdnb.training import process_sets
+from hvdnb.training.keras import trackers
 from hvdnb.training.model_state import replicas
 from hvdnb.training.process_sets import EVERYONE
 from hvdnb.worker.context import worker
@@ -38,10 +39,12 @@ def writing_once(callbacks: Sequence[Any], by_path: bool, process_set: Any = EVE
 
     def key(callback: Any) -> tuple[str, ...] | None:
         paths = (str(getattr(callback, name, "")) for name in ("filepath", "filename", "log_dir"))
-        is_writer = isinstance(callback, _WRITERS)
+        is_writer = isinstance(callback, _WRITERS) or trackers.is_mlflows(callback)
         return (type(callback).__name__, *(paths if by_path else ())) if is_writer else None
 
-    everyone = process_sets.gather([key(callback) for callback in callbacks], process_set)
+    own = [key(callback) for callback in callbacks], trackers.open_run()
+    everyone, runs = zip(*process_sets.gather(own, process_set), strict=True)
+    trackers.keep_one_run(runs)
     lower = everyone[: process_set.ranks.index(hvd.rank())]
     taken = {key for keys in lower for key in keys} - {None}
     return [callback for callback in callbacks if key(callback) not in taken]

@@ -112,6 +112,8 @@ class _Progress(keras.callbacks.Callback):
             # The mean of the loss is the only place where Keras counts the samples.
             count = getattr(self.model.metrics[0], "count", None)
             reporter.samples = self._earlier_samples + (0 if count is None else int(count.numpy()))
+        if self._title == "fit":
+            reporter.loss_watch.check(logs or {}, reporter.epoch, reporter.step)
         if reporter.due:
             reporter.report(logs)
 
@@ -202,6 +204,7 @@ def install() -> None:
     tapes.install()
     model = keras.Model
     KERAS.patch(model, "fit", _with_progress(model.fit, _fit))
+    overrides.installed["fit"] = model.fit
     for name in ("evaluate", "predict"):
         method = _with_progress(getattr(model, name), lambda _, callbacks, run: run(callbacks))
         KERAS.patch(model, name, method)

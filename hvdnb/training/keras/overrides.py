@@ -25,10 +25,17 @@ class _Redirection:
 
 
 _redirections: list[_Redirection] = []
+# hvdnb's own methods of `keras.Model`, by name.
+installed: dict[str, Any] = {}
 
 
 def is_overridden(model: Any, name: str) -> bool:
     return getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
+
+
+def _is_tracked(name: str) -> bool:
+    """Whether an autologger has wrapped Keras's method. It is to see one rank's fit."""
+    return worker().rank == 0 and installed.get(name) not in (None, getattr(keras.Model, name))
 
 
 def given(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,7 +52,8 @@ def call(
     model: Any, name: str, arguments: Mapping[str, Any], implementation: Implementation
 ) -> Any:
     """`implementation` takes the arguments of Keras's method, by name."""
-    if not is_overridden(model, name) or _waiting(model, name):  # It may call hvdnb itself.
+    is_wrapped = is_overridden(model, name) or _is_tracked(name)
+    if not is_wrapped or _waiting(model, name):  # It may call hvdnb itself.
         if outer := _waiting(model, name):
             outer.calls += 1
         return implementation(**arguments)

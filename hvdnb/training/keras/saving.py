@@ -41,6 +41,8 @@ class _Record:
     def __init__(self, path: Path) -> None:
         self._path = path
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+        if trial := worker().trial:
+            name += f"-{trial.number}"
         self._file = worker().folder / "saves" / f"{worker().jobs}-{name}"
 
     def save(self, content: str, write: Callable[[], Any]) -> Any:

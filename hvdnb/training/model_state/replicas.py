@@ -128,7 +128,7 @@ def before_training(model: Any) -> None:
     """On all ranks, so that one that dies in the fit can be given what the cell has made so far."""
     trained = [weight for weight in shared_weights(model) if weight.trainable]
     replicated.note_update(trained, is_shared=True)  # A trace from an earlier fit does not.
-    if census := worker().census:
+    if (census := worker().census) and not worker().trial:
         census.take_before_training(exchange.gather)
 
 

@@ -17,6 +17,7 @@ from hvdnb.training.step.tracing import Step, within
 from hvdnb.training.step.xla import compiled_if_possible, note_xla_off, obstacle, uses_xla
 from hvdnb.training.verification import suspects
 from hvdnb.training.verification.report import Part
+from hvdnb.worker.context import worker
 
 StepFunction = Callable[..., Any]
 _SIZES_TRACED = 6
@@ -139,7 +140,7 @@ def cached(model: Any, kind: str, make: Callable[[], Any]) -> Any:
     """A value that lasts until the model is compiled again, as Keras's traced functions do."""
     cache = vars(model).setdefault("_hvdnb_functions", _Cache())
     compilation = (getattr(model, "_compile_config", None), getattr(model, "optimizer", None))
-    settings = (model.jit_compile, model.run_eagerly)
+    settings = (model.jit_compile, model.run_eagerly, worker().rank, worker().size)
     known, known_settings, function = cache.entries.get(kind, ((0, 0), None, None))
     if known_settings != settings or any(
         a is not b for a, b in zip(known, compilation, strict=True)

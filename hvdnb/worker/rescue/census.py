@@ -47,6 +47,8 @@ class Census:
         self._seen: dict[str, _Seen] = {}
         self._named: set[str] = set()
         self._is_jobs_first = True
+        # What trials have changed since the last census.
+        self._changed_alone: set[str] = set()
         # By rank.
         self.tables: list[dict[str, Counted]] = [{} for _ in range(size)]
 
@@ -65,12 +67,33 @@ class Census:
         self._is_jobs_first = False
 
     def take_after_job(self, gather: Gather) -> None:
-        self._take(gather, self._named)
-        self._named = set()
+        self._take(gather, self._named | self._changed_alone)
+        self._named, self._changed_alone = set(), set()
+
+    def newly_changed_alone(self) -> set[str]:
+        """After a trial, when the other ranks cannot be told. Each name comes once."""
+        variables, own = self._variables(), self.tables[self._rank]
+        suspects = self._may_have_changed(variables, self._named) & own.keys()
+        changed = {
+            name
+            for name in suspects - self._changed_alone
+            if own[name].digest
+            and self._count(variables[name], self._seen.get(name))[0].digest != own[name].digest
+        }
+        self._changed_alone |= changed
+        return changed
+
+    def unequal_in_use(self) -> set[str]:
+        """Of the variables that the job names, those that are known to differ between ranks."""
+        digests = {
+            name: [table[name].digest for table in self.tables if name in table]
+            for name in self._named & self._variables().keys()
+        }
+        return {n for n, each in digests.items() if all(each) and each[1:] != each[:-1]}
 
     def in_use(self) -> list[str]:
         """The variables that a job which is not over may have changed, on any rank."""
-        return sorted(self._may_have_changed(self._variables(), self._named))
+        return sorted(self._may_have_changed(self._variables(), self._named | self._changed_alone))
 
     def _take(self, gather: Gather, named: set[str]) -> None:
         variables = self._variables()

@@ -1,0 +1,1 @@
+"""pdb on a worker, with the notebook as its terminal."""
