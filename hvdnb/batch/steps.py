@@ -178,9 +178,7 @@ class Translation:
         if getattr(arguments, "scale", None):
             raise UsageError(f"--scale needs several sets of workers. Leave it out, {_OR_RUN}.")
         if arguments.sweep:
-            raise UsageError(
-                f"--sweep needs a notebook to hand out its trials. Leave it out, {_OR_RUN}."
-            )
+            raise UsageError(f"--sweep needs a notebook. Leave it out, {_OR_RUN}.")
         if getattr(arguments, "timeline", None):
             self.notes.append(f"cell {step.cell}: --timeline has an effect only under `hvdnb run`.")
         if arguments.background:

@@ -15,6 +15,7 @@ PYTHON = Library(
         "builtins": "input",
         "getpass": "getpass",
         "pdb": "set_trace",
+        "sys": "breakpointhook",
     },
     private_names={
         # A script that runs in a worker has exit handlers of its own.

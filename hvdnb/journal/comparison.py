@@ -87,7 +87,7 @@ def source_changes(entries: Sequence[Entry]) -> list[str]:
 def _find(journal: Journal, id: str) -> list[Entry]:
     if not (match := re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", id)):
         raise UsageError(
-            f"{id!r} is not an id. Give a number from `%hvd history`, or 12.3 for trial 3 of cell 12."
+            f"{id!r} is not an id. Give a number from `%hvd history`, or 12.3 for its trial 3."
         )
     cell = int(match[1])
     if not (cell in journal.ids() and (run := journal.read(cell))):

@@ -105,6 +105,7 @@ def _serve(
     def make_service(ipython: Any) -> service.Service:
         shell = Shell(ipython, pump)
         shell.define(assembled.names)
+        assembled.debugger.install()  # Again, since ipykernel has brought its own.
         if config.rescues:
             worker.census = Census(shell.variables, worker.backend.objects, rank, world.size)
             worker.supervisor.on_failure = give_up

@@ -10,6 +10,7 @@ def notebook(tmp_path_factory, private_registry):
     with closing(Kernel(tmp_path_factory.mktemp("explore"))) as kernel:
         kernel.ok("%hvd start -n 2 --framework none --restart-after 6s")
         yield kernel
+        kernel.run("%hvd stop")
 
 
 @pytest.fixture

@@ -105,9 +105,9 @@ def test_input_is_asked_once_for_all_ranks(kernel):
 
 
 def test_a_trials_error_is_opened_with_its_variables(kernel):
-    kernel.ok("%%hvd --sweep a=1,0,2,3\nb = a + 7\n1 / a")
-    assert "(0, 7)" in kernel.ok("%hvd debug", ["p a, b", "q"]).text
-    assert "NameError" in kernel.run("%%hvd\nb + a").error
+    kernel.ok("%%hvd --sweep p=1,0,2,3\nlater = p + 7\n1 / p")
+    assert "(0, 7)" in kernel.ok("%hvd debug", ["!p, later", "q"]).text
+    assert "NameError" in kernel.run("%%hvd\nlater").error
 
 
 def test_a_breakpoint_inside_a_keras_fit(cluster, monkeypatch, capsys):
@@ -121,6 +121,7 @@ class Stops(keras.layers.Layer):
 model = keras.Sequential([keras.layers.Dense(3), Stops()]); model.compile("sgd", "mse")
 len(hvdnb.fit(model, np.arange(16.0).reshape(8, 2), np.ones((8, 3)), batch_size=2, verify=False).epoch)"""
     assert cluster.run(fit) == [1, 1]
-    assert re.search(r"rank 1: \(.*, 3\)", capsys.readouterr().out)
+    said = capsys.readouterr().out
+    assert re.search(r"rank 1: .*, 3\W", said), said
     with pytest.raises(hvdnb.UsageError, match="no error to debug"):
         cluster._debug(None)

@@ -186,7 +186,7 @@ def test_a_cell_runs_for_each_combination_and_leaves_the_variables_as_they_were(
     kernel.ok("scale = 10")
     cell = "%%hvd -i scale -o kept,n --sweep a=1,2 --sweep b=x,y\nkept += b; n = a * scale / (kept != 'keptx' or a - 2)\nprint(a)"
     said = kernel.ok(cell)
-    assert kernel.value("kept, n") == "['keptx', 'kepty', None, 'kepty'] [10.0, 10.0, None, 20.0]"
+    assert kernel.value("kept, n") == "['keptx', 'kepty', None, 'kepty'] [-10.0, 10.0, None, 20.0]"
     assert "[trial 3] 2" in said.text and re.search(r"\[trial 2\] rank \d failed", said.text)
     assert re.search(r"2 +2 +x +failed .*ZeroDivisionError", said.displays[-1]["text/plain"])
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from torch_programs import MODELS
+from torch_programs import MODELS, assert_as_one_process
 
 import hvdnb
 from hvdnb.client.cell import Cell

@@ -23,7 +23,7 @@ def train(model, optimizer, until, fault=lambda place: None):
         fault("forward")
         loss.backward()
         fault("backward")
-        optimizer.step()
+        optimizer.step(None)  # As wrappers call it.
         optimizer.zero_grad()  # Last, so that a gradient which a fault has left would count.
 
 def distance(model, optimizer):

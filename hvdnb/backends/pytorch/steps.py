@@ -98,7 +98,7 @@ class Steps:
             if torch.compiler.is_compiling() or self._depth:  # One optimizer may call another.
                 return step(optimizer, *args, **kwargs)
             # A closure runs the model, which may take long and has collectives of its own.
-            if args or kwargs.get("closure"):
+            if any(map(callable, [*args, kwargs.get("closure")])):
                 return self._take(optimizer, lambda: step(optimizer, *args, **kwargs))
             with interrupts.postponed():
                 self._agree_on_step(optimizer)

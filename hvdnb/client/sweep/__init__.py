@@ -1,1 +1,1 @@
-"""Sweeps: the notebook hands out trials, and each group of ranks takes the next as it comes free."""
+"""Sweeps: each group of ranks gets the next trial from the notebook as it comes free."""

@@ -69,7 +69,7 @@ class SweepJob(Job):
         super()._hear(job.partition("/")[0], rank, event)
 
     def _goes_on(self) -> bool:
-        while self._free and not (self.interrupts or self.search_error):
+        while self._free and not (self.interrupts or self.search_error or self._is_rescuing):
             try:
                 trial = self._search.next_trial()
             except Exception as error:
@@ -78,7 +78,7 @@ class SweepJob(Job):
                 break
             self.trials = self._search.trials
             self._begin(trial, self._free.pop(0))
-        return bool(self._running)
+        return bool(self._running) or self._is_rescuing
 
     def _begin(self, trial: Trial, ranks: list[int]) -> None:
         running = _Running(trial, f"{self.id}/{trial.number}", ranks)
@@ -126,8 +126,11 @@ class SweepJob(Job):
         with self._lock:
             self._take_output_of(running, is_over=True)
             del self._running[running.ranks[0]]
-        if report.was_interrupted and not self.interrupts:  # From the sidebar.
-            self._send_interrupt()
+        if report.was_interrupted and not self.interrupts:  # By the sidebar, or by a rescue.
+            self._state_at = 0
+            self._look_for_rescue()
+            if not self._is_rescuing:
+                self._send_interrupt()
         error = diagnose(report) if report.failures or report.stalls else None
         if isinstance(error, HvdnbError):
             self._fail(trial, error.cause)

@@ -1,6 +1,7 @@
 """Keeps a rank's last error, and stops the rank there or at a breakpoint."""
 
 import gc
+import os
 import pdb
 import sys
 import time
@@ -46,8 +47,9 @@ class Debugger:
         return self._kept.variables if self._kept else {}
 
     def install(self) -> None:
-        """`breakpoint()` calls this too, unless PYTHONBREAKPOINT says otherwise."""
         PYTHON.patch(pdb, "set_trace", self._set_trace)
+        if not os.environ.get("PYTHONBREAKPOINT", "").startswith("0"):
+            PYTHON.patch(sys, "breakpointhook", self._set_trace)
 
     def keep(self, error: BaseException, follows_on: bool, variables: Mapping[str, Any]) -> None:
         if any(is_users(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):

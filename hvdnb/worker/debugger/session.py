@@ -1,6 +1,7 @@
 """A pdb that reads its commands from the notebook, and stops only in the user's code."""
 
 import io
+import linecache
 import pdb
 import sys
 from types import FrameType
@@ -37,11 +38,15 @@ class Session(pdb.Pdb):
         """As pdb's standard input."""
         output = self._with_cell_names(self._written.getvalue())
         self._written.seek(self._written.truncate(0))
-        assert self.curframe
-        entry = self.format_stack_entry(self.stack[self.curindex], "\n-> ")
-        where = f"> {self._with_cell_names(entry)}"
+        # Not pdb's own words for it, which would undo what was assigned at the prompt.
+        frame, number = self.stack[self.curindex]
+        code = frame.f_code
+        source = linecache.getline(code.co_filename, number).strip()
+        where = self._with_cell_names(
+            f"> {code.co_filename}({number}){code.co_name}()\n-> {source}"
+        )
         try:
-            line = self._questions.ask(Asking("pdb", where, output, place_of(self.curframe)))
+            line = self._questions.ask(Asking("pdb", where, output, place_of(frame)))
         except KeyboardInterrupt:  # pdb would swallow it.
             self._is_broken_off, line = True, None
         if line is None:
