@@ -14,8 +14,7 @@ import time, keras, numpy as np
 x = np.random.default_rng(0).random((8192, 784), "float32"); y = np.arange(8192) % 10
 
 def train(number):
-    layers = [keras.Input((784,)), keras.layers.Dense(256, "relu"), keras.layers.Dense(10, "softmax")]
-    model = keras.Sequential(layers)
+    model = keras.Sequential([keras.layers.Dense(256, "relu"), keras.layers.Dense(10, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
     hvdnb.fit(model, x, y, batch_size=64, epochs=8)
 

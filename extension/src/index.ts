@@ -24,6 +24,7 @@ function activate(
   const api = new Api(app.serviceManager.serverSettings);
   const store = new Store(api);
   const owners = new Owners(app, notebooks);
+  const services = { api, store, owners, commands, notebooks };
 
   commands.addCommand(COMMANDS.show, {
     label: 'Show Clusters',
@@ -32,7 +33,7 @@ function activate(
   commands.addCommand(COMMANDS.start, {
     label: 'Start Workers…',
     execute: () =>
-      startFromForm({ api, store, owners, commands }, notebooks).then(
+      startFromForm(services, notebooks).then(
         () => store.select(null),
         error => report(messageOf(error))
       )
@@ -48,7 +49,7 @@ function activate(
     palette?.addItem({ command, category: 'Horovod' });
   }
 
-  const sidebar = new Sidebar({ api, store, owners, commands, notebooks });
+  const sidebar = new Sidebar(services);
   shell.add(sidebar, 'left', { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
   statusBar?.registerStatusItem('hvdnb:status', {

@@ -43,11 +43,11 @@ class BatchCluster(Cluster):
         super()._start()
         self.has_run = True
 
-    def _follow(self) -> Job:
+    def _follow(self, debugged_rank: int | None = None) -> Job:
         runner = self._started()
         job = runner.job
         try:
-            return runner.follow(self._make_view(), self._notebook_names)
+            return runner.follow(self._make_view(), self._notebook_names, debugged_rank)
         except Unresponsive as stuck:  # A notebook would get new workers here.
             raise CellError(f"{stuck}, so the workers were ended.") from None
         except Interrupted:

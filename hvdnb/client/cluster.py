@@ -194,7 +194,7 @@ class Cluster:
                 runner.submit(Call, chosen, sizes, has_audience=has_audience)
             else:
                 fields = {"source": code, "name": "Code", "has_audience": has_audience}
-                runner.submit(RunCell, chosen, keep_value=True, **fields)
+                runner.submit(RunCell, chosen, None, None, keep_value=True, **fields)
             self._after_job = lambda job: [v for each in runner.results(job) for v in each.values()]
             return None if background else self.wait()
 

@@ -37,7 +37,7 @@ class Entry:
     @property
     def curves(self) -> tuple[str, Mapping[str, list[tuple[float, float]]]]:
         """With the name of their x axis."""
-        last = self.trial or (self.run.curved_tasks or [None])[-1]
+        last = self.trial or next(reversed(self.run.curved_tasks), None)
         return (last.axis, last.curves) if last else ("step", {})
 
     @property

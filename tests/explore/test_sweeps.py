@@ -51,7 +51,7 @@ def test_a_trial_has_its_group_as_its_world_and_sees_the_workers_variables(plain
     def trial(a, b):
         for step in (loop := hvdnb.progress(range(3))):
             loop.log(loss=a / 3 + step)
-        return a * b, kept, hvd.allgather_object(hvd.rank()), hvdnb.shard([1, 2])  # noqa: F821
+        return a * b, kept, hvd.allgather_object(hvd.rank()), hvdnb.shard([1, 2])
 
     records = plain.sweep(trial, {"a": [1, 2], "b": range(3, 5)}, per_trial)
     assert [record.params for record in records] == [
@@ -80,8 +80,8 @@ def test_each_group_takes_the_next_trial_as_it_comes_free(plain, tmp_path):
 @pytest.mark.parametrize("per_trial", [1, 2])
 def test_a_trial_that_fails_does_not_stop_the_others(plain, per_trial, capsys):
     def trial(n):
-        value = 1 / (n if hvd.rank() == hvd.size() - 1 else 1)  # noqa: F821
-        return hvd.allgather_object(value)[-1] if n < 4 else (each for each in ())  # noqa: F821
+        value = 1 / (n if hvd.rank() == hvd.size() - 1 else 1)
+        return hvd.allgather_object(value)[-1] if n < 4 else (each for each in ())
 
     records = plain.sweep(trial, {"n": [1, 0, 0, 2, 4]}, per_trial)
     assert [record.result for record in records] == [1, None, None, 0.5, None]
@@ -124,7 +124,7 @@ def test_trials_draw_their_own_numbers_whichever_rank_takes_them(plain):
     draws = [
         [r.result for r in plain.sweep(lambda n: np.random.rand(), {"n": range(4)}, k)]
         for k in (1, 2)
-    ]  # noqa: F821
+    ]
     assert draws[0] == draws[1] and len(set(draws[0])) == 4
     assert len(set(plain.run("random.random(), np.random.rand()"))) == 1
 
@@ -151,7 +151,7 @@ def test_bad_trials_are_refused(plain, arguments, remedy):
 def test_optuna_searches_and_prunes(plain, per_trial):
     def objective(trial):
         x = trial.suggest_int("x", 0, 5)
-        assert len(set(hvd.allgather_object((x, trial.number)))) == 1  # noqa: F821
+        assert len(set(hvd.allgather_object((x, trial.number)))) == 1
         trial.report(x, step=0)
         if trial.should_prune():
             raise optuna.TrialPruned

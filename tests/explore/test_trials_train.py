@@ -28,10 +28,10 @@ def make_trial():
         if not on_workers:
             losses = model.fit(X, Y, 12, **options).history["loss"]
             return losses, model.evaluate(X, Y, verbose=0), model.predict(X, verbose=0)
-        rows = 12 // hvd.size()  # noqa: F821
+        rows = 12 // hvd.size()
         hvdnb.fit(model, X, Y, rows, checkpoint=checkpoint, **options)
         if rate < 0.002:
-            1 / (hvd.size() - 1 - hvd.rank())  # noqa: F821
+            1 / (hvd.size() - 1 - hvd.rank())
         return hvdnb.evaluate(model, X, Y)["loss"], hvdnb.predict(model, X)
 
     return trial
@@ -59,10 +59,10 @@ def test_each_trial_has_its_own_checkpoints_and_resumes_from_them(cluster, tmp_p
 
 def test_a_model_from_outside_may_be_evaluated_but_training_it_is_named(cluster, capsys):
     alone = cluster.run(DATA + "hvdnb.fit(model, x, y); hvdnb.evaluate(model, x, y)['loss']")[0]
-    records = cluster.sweep(lambda n: hvdnb.evaluate(model, x, y, n)["loss"], {"n": [8, 32]})  # noqa: F821
+    records = cluster.sweep(lambda n: hvdnb.evaluate(model, x, y, n)["loss"], {"n": [8, 32]})
     assert [record.result for record in records] == pytest.approx([alone] * 2)
     assert "in place" not in capsys.readouterr().err
-    cluster.sweep(lambda n: len(hvdnb.fit(model, x, y).epoch), {"n": [1]})  # noqa: F821
+    cluster.sweep(lambda n: len(hvdnb.fit(model, x, y).epoch), {"n": [1]})
     assert "changed the workers' model in place" in capsys.readouterr().err
 
 

@@ -118,17 +118,17 @@ hvdnb.once(lambda: r)"""
 @pytest.mark.parametrize("per_trial", [1, 2])
 def test_a_trial_trains_ddp_on_its_group_as_one_process_would(trio, per_trial):
     def trial(steps):
-        model = DDP(make())  # noqa: F821
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)  # noqa: F821
+        model = DDP(make())
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
         train(
             model, optimizer, abs(steps), lambda at: 1 / (steps > 0 or hvd.rank() or at == "before")
-        )  # noqa: F821
-        return dist.get_world_size(), distance(model, optimizer) < 1e-5  # noqa: F821
+        )
+        return dist.get_world_size(), distance(model, optimizer) < 1e-5
 
     trio.run(MODELS["ddp"])
     results = [record.result for record in trio.sweep(trial, {"steps": [2, -3, 4, 5]}, per_trial)]
     assert results == [(per_trial, True), None, (per_trial, True), (per_trial, True)]
-    (outside,) = trio.sweep(lambda n: train(model, optimizer, n), {"n": [1]}, per_trial)  # noqa: F821
+    (outside,) = trio.sweep(lambda n: train(model, optimizer, n), {"n": [1]}, per_trial)
     assert "made for other ranks" in outside.error
     trio.run("train(model, optimizer, 3)")
     assert_as_one_process(trio, steps=3)

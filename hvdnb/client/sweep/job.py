@@ -84,8 +84,9 @@ class SweepJob(Job):
         running = _Running(trial, f"{self.id}/{trial.number}", ranks)
         with self._lock:
             self._running[ranks[0]] = running
+        fields: dict[str, Any] = self._fields | {"job": running.job}
         request = RunTrial(
-            **self._fields | {"job": running.job},
+            **fields,
             ranks=ranks,
             sizes=None,
             number=trial.number,

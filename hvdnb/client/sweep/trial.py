@@ -42,7 +42,8 @@ class Trial:
     def task(self) -> Task | None:
         """Its last fit or loop, or else its last evaluation."""
         tasks = list(self.report.tasks.values())
-        return ([task for task in tasks if task.curves] or tasks or [None])[-1]
+        telling = [task for task in tasks if task.curves] or tasks
+        return telling[-1] if telling else None
 
     @property
     def outcome(self) -> str:

@@ -79,7 +79,7 @@ class Session(pdb.Pdb):
         elif not self.has_stopped:
             self.interaction(frame, None)
 
-    def do_run(self, _: str) -> None:
+    def do_run(self, arg: str) -> None:
         """Is not available on a worker."""
         self.error("Quit, and run the cell again.")
 
