@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: setup sidebar torch demo lab lint test test-all test-long test-xla test-gpu test-release differential soak bench
+.PHONY: setup sidebar torch demo lab lint docs test test-all test-long test-xla test-gpu test-release differential soak bench
 
 # `hvdnb setup` returns at once when Horovod still fits the installed TensorFlow.
 setup: $(VENV)/installed
@@ -33,6 +33,12 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports
 	$(BIN)/python extension/bundle.py --packages-only
 	npm --prefix extension run --silent lint
+
+docs: $(VENV)/installed
+	rm -rf build/manual && mkdir -p build/manual
+	cp -r --parents *.md LICENSE docs containers notebooks/README.md notebooks/*.ipynb \
+		hvdnb/toolchain/horovod/*patches.py hvdnb/toolchain/mpi/guard.c build/manual
+	$(BIN)/mkdocs build
 
 test: setup
 	$(BIN)/pytest -n 2 -m 'not slow and not system and not long'

@@ -6,7 +6,7 @@ with the workers on any cluster, while the workers' own is spread over their hos
 
 import argparse
 from collections.abc import Callable
-from statistics import linear_regression, median
+from statistics import median
 
 import psutil
 from kernel import Notebook, open_notebook
@@ -14,7 +14,7 @@ from overheads import DATA
 
 from hvdnb.config.values import format_table
 
-CELLS, PROGRESS_SECONDS, LARGE = 100, 10, 512
+CELLS, PROGRESS_SECONDS = 100, 10
 LOOP = (
     f"%%hvd\nimport time\nfor _ in hvdnb.progress(range({PROGRESS_SECONDS * 20})): time.sleep(.05)"
 )
@@ -77,15 +77,8 @@ def main() -> None:
     for size in sizes:
         with open_notebook() as notebook:
             measured.append(measure(notebook, size))
-    rows = [("workers", *sizes, "line", "furthest off", f"at {LARGE}")]
-    for name in measured[0]:
-        values = [figures[name] for figures in measured]
-        slope, base = linear_regression(sizes, values)
-        error = max(abs(base + slope * n - value) for n, value in zip(sizes, values, strict=True))
-        model = f"{base:.2f} {slope:+.3f} n", f"{error:.2f}", f"{base + slope * LARGE:,.0f}"
-        rows.append(
-            (name, *(f"{v:.1f}" for v in values), *(model if "centre" in name else [""] * 3))
-        )
+    rows = [("workers", *sizes)]
+    rows += [(name, *(f"{each[name]:.1f}" for each in measured)) for name in measured[0]]
     print(format_table(rows), end="\n\n")
 
 

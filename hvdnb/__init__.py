@@ -1,4 +1,4 @@
-"""Distributed TensorFlow training from a Jupyter notebook.
+"""Distributed TensorFlow and PyTorch training from a Jupyter notebook.
 
 The names in `__all__` are the public interface; the submodules are private. Names load on first
 use, so that importing the package starts neither TensorFlow nor MPI.

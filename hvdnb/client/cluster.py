@@ -90,14 +90,17 @@ class Cluster:
 
     @property
     def running(self) -> bool:
+        """Whether the workers have been started, and have not ended."""
         return self._runner is not None and self._runner.connection.record.why_ended() is None
 
     @property
     def name(self) -> str:
+        """As `hvdnb list` shows it, and as `attach` takes it."""
         return self._started().connection.record.name
 
     @property
     def size(self) -> int:
+        """The number of workers."""
         return self._started().connection.size
 
     def start(self) -> Self:
@@ -164,6 +167,7 @@ class Cluster:
         return self
 
     def status(self) -> str:
+        """A table of each worker's host, cores, GPU and threads."""
         if self._runner is None:
             return "The workers are not running. Start them with %hvd start."
         job = self._runner.job
@@ -234,7 +238,7 @@ class Cluster:
             job.interrupt()
 
     def push(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Defines variables on every rank."""
+        """Defines variables on every rank, from a dict or from keyword arguments."""
         self._push({**(values or {}), **more}, None)
 
     def pull(self, name: str, rank: int = 0, all: bool = False) -> Any:

@@ -20,7 +20,12 @@ MAIN_THREAD = threading.main_thread().ident or 0
 CELL_NAMES = {"<dynamic-code>": "Sent function"}
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<")
-_LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/__autograph_generated_file")
+_LIBRARY_MARKS = (
+    "/site-packages/",
+    "/dist-packages/",
+    "/horovod/torch/",
+    "/__autograph_generated_file",
+)
 _RELEASE_WORDS = re.compile("Horovod has been shut down|hvdnb broke off a collective")
 _THROUGH_HOROVOD = re.compile("/horovod/|Horovod")
 _STYLE_CODES = re.compile(r"\x1b\[[0-9;]*m")

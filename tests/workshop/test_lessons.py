@@ -78,6 +78,13 @@ def check_10(text):
     assert here == there > 0.8
 
 
+def check_11(text):
+    assert "Rank 1 raised ValueError: cannot convert float NaN" in text and "in row 1500." in text
+    assert (
+        figures(text, "Best accuracy:")[0] > 0.85 and "[trial 1] workers in this trial: 2" in text
+    )
+
+
 def shown(output):
     return output.get("text") or output.get("evalue") or output.get("data", {}).get("text/plain")
 
@@ -106,6 +113,8 @@ def test_a_lesson_shows_what_it_teaches(name, tmp_path, monkeypatch):
     noise = re.findall(r"(?m)^.*(?:[IWE]\d{4} |absl|WARNING|Warning|hvdnb: ).*", text)
     if name.startswith("07"):
         noise = [line for line in noise if not re.search("drifted|rescuing", line)]
+    if name.startswith("11"):
+        noise = [line for line in noise if not re.search("nobody can answer|loss became", line)]
     assert noise == []
     assert set(os.listdir(tmp_path)) - before <= {"output", "__pycache__"}
     assert processes_of(tmp_path / "output/state") == []

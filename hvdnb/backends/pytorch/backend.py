@@ -104,8 +104,9 @@ class TorchBackend(MpiOnly):
             if has_failed and has_mail:
                 for mailbox in mailboxes:
                     mailbox.discard_all()
-            clears = has_gradients and worker().size > 1
-            if has_failed and self._steps.clean_up(clears):
+            trial = worker().trial
+            clears = has_gradients and (worker().size > 1 or bool(trial))
+            if has_failed and self._steps.clean_up(clears) and not trial:
                 note("The gradients were cleared, since they may be half averaged.")
             replicas.record_trained(self._steps)
         self._steps.optimizers.clear()

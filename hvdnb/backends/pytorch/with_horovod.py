@@ -131,6 +131,7 @@ class HorovodTorchBackend(TorchBackend):
 
     def begin_job(self) -> None:
         super().begin_job()
+        mpi_ops.mpi_lib.hvdnb_restart_names()
         self._runtime.start()
 
     def end_job(self) -> None:

@@ -180,4 +180,21 @@ CURRENT_TORCH = (
     Edit(_TORCH_BUILD, "${SOURCES} ${PYTORCH_SOURCES}", "${PYTORCH_SOURCES} ${SOURCES}"),
 )
 
-TORCH_EDITS = CURRENT_TORCH + REINITIALISATION + ACTIVITY
+_TORCH_BINDINGS = "horovod/torch/mpi_ops_v2.cc"
+# A collective without a name is named after its handle. After a failed cell, the ranks have used
+# different numbers of those, so each job counts from 0 instead.
+NAMES_BY_JOB = (
+    Edit(_TORCH_BINDINGS, "std::string GetOpName(", "std::atomic_int unnamed{0};\n@@"),
+    Edit(
+        _TORCH_BINDINGS,
+        '".noname." + std::to_string(handle)',
+        '".noname." + std::to_string(unnamed++)',
+    ),
+    Edit(
+        _TORCH_BINDINGS,
+        '  m.def("horovod_torch_reset", &Reset);',
+        '@@\n  m.def("hvdnb_restart_names", [] { unnamed = 0; });',
+    ),
+)
+
+TORCH_EDITS = CURRENT_TORCH + REINITIALISATION + ACTIVITY + NAMES_BY_JOB
