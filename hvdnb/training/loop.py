@@ -15,6 +15,7 @@ import keras
 
 from hvdnb.errors import UsageError
 from hvdnb.training.checkpoints import Checkpoints, FitState, callback_memory
+from hvdnb.training.checkpoints.health import is_finite
 from hvdnb.training.checkpoints.optimizer_state import rate_of
 from hvdnb.training.checkpoints.state import place_of
 from hvdnb.training.data import arrays, bad_rows
@@ -109,6 +110,7 @@ class FitLoop:
             state.stopped_early = bool(model.stop_training)
             self._save()
             self._reporter.report(logs, done=True)
+            self._look_at_weights()
         elif resumes and self._checkpoints:
             self._checkpoints.say_nothing_was_left(state)
         replicas.record_fit(model, CHANGED_ON_ONE_RANK)
@@ -261,6 +263,16 @@ class FitLoop:
             state.step_in_epoch + 1,
             lambda: bad_rows.explain(self._plan.feed, self._seed, self._last_steps),
         )
+
+    def _look_at_weights(self) -> None:
+        """Checkpoints do this for themselves."""
+        if self._checkpoints or self._reporter.loss_watch.has_fired or worker().rank:
+            return
+        if not all(map(is_finite, self._model.trainable_weights)):
+            note(
+                "some weights have become NaN or infinite, although the loss has not. ReLU can "
+                "turn NaN into 0, so look for NaN in the inputs."
+            )
 
     def _count_step(self, everyones_rows: list[int], rows: int) -> None:
         state, position = self._state, self._state.position

@@ -14,6 +14,7 @@ class LossWatch:
     def __init__(self, task: int) -> None:
         self._task = task
         self._is_on = True
+        self.has_fired = False
 
     def check(
         self, logs: Mapping[str, Any], epoch: int, step: int, explain: Callable[[], str] = str
@@ -26,5 +27,5 @@ class LossWatch:
             self._is_on = False
             return
         if not math.isfinite(value):
-            self._is_on = False
+            self._is_on, self.has_fired = False, True
             worker().publish(NotFinite(self._task, epoch, step, str(value), explain()))

@@ -17,7 +17,7 @@ from released_interface import interface
 
 from hvdnb.cli.main import main
 from hvdnb.client.registry import ProcessId, Record
-from hvdnb.config.spec import ClusterSpec
+from hvdnb.spec import ClusterSpec
 
 CELLS = [
     "%load_ext hvdnb\n%hvd start -n 2 --gpus none --env GREETING=hello",

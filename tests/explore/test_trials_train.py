@@ -85,6 +85,14 @@ def test_the_first_loss_that_is_not_finite_is_named_once(cluster, program, said,
     )
 
 
+def test_weights_that_are_ruined_behind_a_finite_loss_are_named(cluster, capsys):
+    hidden = "keras.layers.Lambda(lambda v: tf.where(tf.math.is_nan(v), 0.0, v))"
+    cluster.run(f"""{DATA}x[3] = np.nan
+model = keras.Sequential([keras.layers.Dense(1), {hidden}]); model.compile("sgd", "mse")
+hvdnb.fit(model, x, y, verify=False); None""")
+    assert "although the loss has not" in capsys.readouterr().err
+
+
 def test_tqdm_shows_while_it_runs_and_a_widget_says_why_it_does_not(kernel):
     cell = "%%hvd\nfrom tqdm.auto import tqdm\nfor _ in tqdm(range(20)): time.sleep(0.1)"
     said = kernel.ok(cell).text

@@ -5,7 +5,7 @@ def test_a_second_copy_keeps_a_students_work_and_restores_what_is_missing(tmp_pa
     folder = tmp_path / "my lessons/day 1"
     assert main(["examples", str(folder)]) == 0
     assert f"jupyter lab '{folder}'" in capsys.readouterr().out
-    assert len(list(folder.glob("*.ipynb"))) == 9
+    assert len(list(folder.glob("*.ipynb"))) == 11
 
     (folder / "01_quickstart.ipynb").write_text("mine")
     (folder / "course.py").unlink()

@@ -15,6 +15,8 @@ from hvdnb.tools import lessons
 
 NAMES = sorted(path.stem for path in lessons.installed_folder().glob("[0-9]*.ipynb"))
 NEED_DEBIANS_DATA = ("04", "05")
+# The notes that a lesson brings about on purpose.
+TAUGHT = {"07": "drifted|rescuing", "10": "were cleared", "11": "nobody can answer|loss became"}
 
 
 def figures(text, label):
@@ -111,11 +113,7 @@ def test_a_lesson_shows_what_it_teaches(name, tmp_path, monkeypatch):
     print(text)
     globals()[f"check_{name[:2]}"](text)
     noise = re.findall(r"(?m)^.*(?:[IWE]\d{4} |absl|WARNING|Warning|hvdnb: ).*", text)
-    if name.startswith("07"):
-        noise = [line for line in noise if not re.search("drifted|rescuing", line)]
-    if name.startswith("11"):
-        noise = [line for line in noise if not re.search("nobody can answer|loss became", line)]
-    assert noise == []
+    assert [line for line in noise if not re.search(TAUGHT.get(name[:2], "^$"), line)] == []
     assert set(os.listdir(tmp_path)) - before <= {"output", "__pycache__"}
     assert processes_of(tmp_path / "output/state") == []
 
