@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 ELSEWHERE = re.compile(r"%hvd start(?! -n 2$).*", re.MULTILINE)
 # What the examples take for granted.
 GIVEN = """%%hvd -i x,y
-import keras, numpy as np, tensorflow as tf
+import keras, numpy as np, tensorflow as tf, horovod.tensorflow as hvd
 model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(10, "softmax")])
 model.compile("adam", "sparse_categorical_crossentropy")
 dataset = tf.data.Dataset.from_tensor_slices(hvdnb.shard(x, y)).batch(32)

@@ -39,7 +39,8 @@ export function Runs({ api, commands, notebooks, isShown }: Props) {
   }
   const toggle = (id: number) =>
     setChosen(chosen.includes(id) ? chosen.filter(other => other !== id) : [...chosen, id]);
-  const line = ['%load_ext hvdnb\n%hvd compare', ...chosen].join(' ');
+  // Unlike %load_ext, this says nothing if hvdnb is loaded already.
+  const line = ['%reload_ext hvdnb\n%hvd compare', ...chosen].join(' ');
   return (
     <div className="hvdnb-runs">
       <Button

@@ -46,7 +46,7 @@ def trial_table(trials: Sequence[Trial]) -> list[list[str]]:
                 trial.outcome,
             ]
         )
-    return rows
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
 def _status(trial: Trial) -> str:

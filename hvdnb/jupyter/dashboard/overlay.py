@@ -12,7 +12,7 @@ from hvdnb.jupyter.dashboard.plot import Chart, Series, plot
 _COLOURS = "#2196f3 #ef7c00 #2e9e5b #d6455d #9068d0 #a0785a #d860b8 #858585 #a0a020 #17a8b8".split()  # noqa: SIM905
 _MOST_CHARTS = 6
 _MOST_POINTS_IN_A_CHART = 2000
-_CELL = "padding:1px 14px 1px 0;text-align:left;background:none;white-space:nowrap"
+_CELL = "padding:1px 14px 1px 0;text-align:left"
 
 
 class Curves(NamedTuple):
@@ -47,7 +47,7 @@ def legend_table(rows: Sequence[Sequence[str]], colours: Sequence[str]) -> str:
     header = "".join(f'<td style="{_CELL}"><b>{escape(name)}</b></td>' for name in rows[0])
     body = "".join(
         f'<tr><td style="{_CELL};color:{own}">● {escape(first)}</td>'
-        + "".join(f'<td style="text-align:left">{escape(cell)}</td>' for cell in rest)
+        + "".join(f'<td style="{_CELL}">{escape(cell)}</td>' for cell in rest)
         + "</tr>"
         for (first, *rest), own in zip(rows[1:], colours, strict=True)
     )
