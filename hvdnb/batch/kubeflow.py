@@ -51,8 +51,8 @@ def write_mpijob(script: str, resources: Resources, name: str, max_restarts: int
     container.setdefault("readinessProbe", {"tcpSocket": {"port": _SSH_PORT}, "periodSeconds": 2})
     if "envFrom" in container:
         raise UsageError(
-            "sshd would hide the pod template's envFrom from the ranks. List each variable "
-            "under env, with valueFrom."
+            "An MPIJob starts its ranks through sshd, which drops the variables of the pod "
+            "template's envFrom. List each variable under env, with valueFrom."
         )
 
     client = ["-p", str(_SSH_PORT), "-i", f"{_KEYS}/id_rsa", *_ssh_options(

@@ -331,8 +331,9 @@ class Cluster:
         job = self._started().job
         if self._rescue.exists() and self._names_starting_with(""):
             raise UsageError(
-                "The variables of earlier workers are still saved, and those of these would take "
-                "their place. Run %hvd recover first to keep both, or %hvd stop to drop both."
+                "The variables of earlier workers are still saved, and saving the current workers' "
+                "would overwrite them. "
+                "Run %hvd recover first to keep both, or %hvd stop to drop both."
             )
         occasions.save_before_replacement(self._record, is_busy=bool(job and not job.done.is_set()))
 

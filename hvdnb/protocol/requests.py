@@ -127,6 +127,12 @@ class FlushLog(Request[Done]):
     operation, is_urgent = "flush_log", True
 
 
+class StayAwake(Request[Done]):
+    """For the rank that counts `--idle-timeout`, while only other ranks have trials."""
+
+    operation, is_urgent = "stay_awake", True
+
+
 class Interrupt(Request[Done]):
     """Stops the job with this id, also if that has not arrived yet."""
 

@@ -70,7 +70,7 @@ def check(name: str, model: Any, inputs: Any, expected: list[Any], tolerance: fl
         fault = f"raises {type(error).__name__} ({' '.join(str(error).split())[:200]})"
     raise UsageError(
         f"{name} {fault} after the transfer. Either get_config leaves something out, or a module "
-        "that its code imports differs between the two sides. Mend that, or "
+        "that its code imports differs between the two sides. Fix that, or "
         + other_ways(name, model)
     )
 

@@ -119,8 +119,8 @@ def _predict(
         else:
             if not (feed.whole or isinstance(feed, ArrayFeed)):
                 note(
-                    "the file has rank 0's rows, then rank 1's and so on, which is not the order "
-                    "before a dataset's shard. For that order, pass the whole dataset."
+                    "the file has rank 0's rows, then rank 1's and so on. That is not the order "
+                    "that the dataset had before sharding. To keep that, pass the whole dataset."
                 )
             result = write_predictions(outputs, output, feed.whole)
     reporter.describe_data(sum(exchange.gather(reporter.samples)), feed.origin)

@@ -74,11 +74,12 @@ class Service:
         self._early_interrupt = ""
         self._job_change = threading.Lock()
         self._idle_since: float | None = time.monotonic()
+        self._awake_at = 0.0
 
     @property
     def idle_seconds(self) -> float:
         since = self._idle_since
-        return 0.0 if since is None else time.monotonic() - since
+        return 0.0 if since is None else time.monotonic() - max(since, self._awake_at)
 
     async def answer(
         self, request: Request[Any], buffers: Sequence[memoryview]
@@ -119,6 +120,8 @@ class Service:
             case requests.Rescue():
                 self._is_halted |= request.halts
                 self._saving = Saving(self._worker, self._shell, request.halts)
+            case requests.StayAwake():
+                self._awake_at = time.monotonic()
             case requests.FlushLog():
                 self._pump.send()
             case requests.Interrupt():

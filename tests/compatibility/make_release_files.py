@@ -12,12 +12,12 @@ from pathlib import Path
 import nbformat
 from hvdnb.notebook import parsers
 from hvdnb.server import routes
+from hvdnb.spec import ClusterSpec
 from PIL import Image
 from released_interface import interface
 
 from hvdnb.cli.main import main
 from hvdnb.client.registry import ProcessId, Record
-from hvdnb.spec import ClusterSpec
 
 CELLS = [
     "%load_ext hvdnb\n%hvd start -n 2 --gpus none --env GREETING=hello",

@@ -119,6 +119,13 @@ def test_a_death_keeps_the_finished_trials_and_the_variables(capsys):
         assert cluster.recover().run("kept, hvd.size()") == [(5, 2)] * 2
 
 
+@pytest.mark.slow
+def test_a_rank_that_has_run_out_of_trials_is_not_idle():
+    with hvdnb.Cluster(workers=2, framework="none", idle_timeout="4s") as cluster:
+        records = cluster.sweep(lambda n: time.sleep(n), {"n": [0, 6]})
+    assert [record.status for record in records] == ["finished"] * 2
+
+
 def test_trials_draw_their_own_numbers_whichever_rank_takes_them(plain):
     plain.run("import random; random.seed(1); np.random.seed(1)")
     draws = [

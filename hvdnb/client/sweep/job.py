@@ -16,7 +16,7 @@ from hvdnb.client.sweep.trial import Trial
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.protocol.events import Asking, Event, Failed, Output, Stalled, TrialEnded
-from hvdnb.protocol.requests import Answer, Interrupt, RunTrial
+from hvdnb.protocol.requests import Answer, Interrupt, RunTrial, StayAwake
 
 if TYPE_CHECKING:
     from hvdnb.client.recording.scribe import Scribe
@@ -197,6 +197,8 @@ class SweepJob(Job):
         if self.scribe:
             self.scribe.expect_news()
         super()._check()
+        if self._connection.record.spec.idle_timeout and 0 not in self._running:
+            self._connection.send([0], StayAwake())
         for running in self._running.values():
             if running.deadline and not (self._deadline or self._is_rescuing):
                 self._tell(running.deadline.check())

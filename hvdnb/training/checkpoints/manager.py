@@ -230,6 +230,6 @@ class Checkpoints:
             files.mark_nan(self._folder)
         note(
             f"{what} of this fit was NaN or infinite {when}, and such a state is not saved to "
-            f"{self._folder}. Mend the data or lower the rate, and run the fit again: it goes on "
+            f"{self._folder}. Fix the data or lower the rate, and run the fit again: it goes on "
             "from the last good checkpoint, or starts afresh if there is none."
         )

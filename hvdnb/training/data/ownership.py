@@ -142,10 +142,10 @@ def _of_arrays(feed: ArrayFeed, request: Request) -> Sharing:
     )
     if may_be_copies and len(set(found.counts)) == 1 and hold_near_copies(feed.data):
         note(
-            "most rows have a near copy on another rank, as after an unseeded split or shuffle "
-            "that is then scaled, or after added noise. They are taken as separate parts, so each "
-            "counts once for every rank, and validation rows may leak into training. Seed what "
-            f"makes them (`%hvd start --seed 0`), or push them from the notebook. {_SETTLE_IT}"
+            "most rows have a near copy on another rank. That happens when each rank adds its own "
+            "noise, or scales the data after an unseeded split. Each copy counts as a row of its "
+            "own, and validation rows may leak into training. Seed that code (`%hvd start --seed "
+            f"0`), or push the data from the notebook. {_SETTLE_IT}"
         )
         return Sharing.OWN_PARTS
     return _rule(found, request, _Source())
@@ -351,8 +351,8 @@ def _describe_overlap(found: Comparison) -> str:
 
 def _assume_same(reason: str) -> Sharing:
     note(
-        f"the rows cannot tell whose data this is: {reason}. Rank 0's are used for all, so if each "
-        f"rank holds its own part, the other parts are left out. {_SETTLE_IT}"
+        f"cannot tell whether the ranks hold the same data: {reason}. Only rank 0's rows are "
+        f"used, so if each rank holds its own part, the other parts are left out. {_SETTLE_IT}"
     )
     return Sharing.FROM_RANK_0
 
@@ -361,9 +361,9 @@ def _note_parts(found: Comparison) -> None:
     overlap = f"{_describe_overlap(found)}, and count once for each. " if found.shared else ""
     note(
         f"the ranks hold different data, so each is taken to hold its own part. {overlap}"
-        "If it should be the same everywhere, rows now count more than once: seed what makes it, "
-        "or push it from the notebook. "
-        'data="sharded" confirms the parts.'
+        "If all ranks were meant to hold the same data, rows now count more than once. Then seed "
+        "the code that makes the data, or push it from the notebook. "
+        'If they are parts, pass data="sharded" to turn this note off.'
     )
 
 
