@@ -18,7 +18,6 @@ from hvdnb.client.runner import Runner, Unresponsive, restart_advice
 from hvdnb.client.sweep import running
 from hvdnb.client.sweep.trial import TrialRecord
 from hvdnb.client.view import TextView
-from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.config.values import count_of, name_ranks, parse_count, parse_indices
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
@@ -36,10 +35,6 @@ class _WorkersFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._name,)
-
-
-def _has_audience(background: bool) -> bool:
-    return not (background or is_batch_job())
 
 
 class Cluster:
@@ -192,7 +187,7 @@ class Cluster:
         if not callable(code) and (args or kwargs or not isinstance(code, str)):
             raise UsageError("run() takes source text alone, or a function with its arguments.")
         with self._turn() as runner:
-            chosen, has_audience = self._ranks(ranks), _has_audience(background)
+            chosen, has_audience = self._ranks(ranks), not background
             if callable(code):
                 sizes = runner.upload(0, {"call": (code, args, kwargs)})
                 runner.submit(Call, chosen, sizes, has_audience=has_audience)
@@ -424,7 +419,7 @@ class Cluster:
             self._push(cell.inputs, chosen)
         with self._turn() as runner:
             arguments = {"source": cell.source, "name": cell.name, "timeline": bool(cell.timeline)}
-            arguments["has_audience"] = _has_audience(cell.background)
+            arguments["has_audience"] = not cell.background
             job = runner.submit(RunCell, chosen, None, cell, keep_value=False, **arguments)
             job.checks_drift, job.timeline = cell.checks_drift, cell.timeline
             if outputs:
@@ -445,7 +440,7 @@ class Cluster:
         with self._turn(updates=False) as runner:
             wanted = None if rank is None else self._ranks(rank)[0]
             ranks, first = post_mortem.choose_ranks(runner.connection, wanted)
-            runner.submit(PostMortem, ranks, has_audience=_has_audience(background=False))
+            runner.submit(PostMortem, ranks, has_audience=True)
             self._follow(debugged_rank=first)
 
     def _push(self, values: dict[str, Any], ranks: Ranks) -> None:

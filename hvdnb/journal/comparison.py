@@ -28,7 +28,8 @@ class Entry:
 
     @property
     def status(self) -> str:
-        return (self.trial or self.run).status
+        status = (self.trial or self.run).status
+        return self.run.status if status == "running" else status
 
     @property
     def metrics(self) -> Mapping[str, float | None]:

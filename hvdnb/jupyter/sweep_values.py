@@ -2,6 +2,7 @@
 
 import ast
 import keyword
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,14 @@ from typing import Any
 from hvdnb.errors import UsageError
 
 _EXAMPLE = "Write it like --sweep lr=0.1,0.01."
-_WORDS = {"true": True, "false": False, "none": None}
+_WORDS = {
+    "true": True,
+    "false": False,
+    "none": None,
+    "inf": math.inf,
+    "-inf": -math.inf,
+    "nan": math.nan,
+}
 _NUMBER = r"[-+]?[\d.]+(e[-+]?\d+)?"
 _NUMBERS_IN_A_ROW = re.compile(rf"{_NUMBER}(\s*[;:|\s]\s*{_NUMBER})+;?", re.IGNORECASE)
 _NOT_A_LITERAL = ValueError, SyntaxError, TypeError, MemoryError, RecursionError
@@ -62,6 +70,8 @@ def _value(name: str, text: str) -> Any:
         return ast.literal_eval(text)
     if _NUMBERS_IN_A_ROW.fullmatch(text) or re.search(r"[\s;]", text):
         raise UsageError(f"--sweep {name}: put commas between the values of {text!r}.")
+    if re.match(r"\w+=", text):
+        raise UsageError(f"--sweep {name}: give {text} a --sweep of its own.")
     if re.search(r"[$()\[\]{}]", text):
         raise UsageError(
             f"--sweep {name}: {text!r} is no number, word, or tuple of numbers. "

@@ -112,6 +112,8 @@ class TrialEnded(Event):
     # Its result or last value, in a few words.
     value: str
     is_pruned: bool
+    # Those that its models and callbacks have written.
+    files: list[str]
 
 
 @dataclass(frozen=True)

@@ -284,6 +284,8 @@ class BeginSweep(JobRequest, tag="begin_sweep"):
     name: str = ""
     # The variables that are the result of a cell's trial.
     outputs: list[str] = []
+    # The names that it sets.
+    swept: list[str] = []
 
 
 class RunTrial(JobRequest, tag="trial"):

@@ -26,7 +26,7 @@ def reduce(value: Any, is_in_model: bool) -> Any:
     if type(value) is tf.lookup.experimental.MutableHashTable:
         return _mutable_table, (*value.export(), value._default_value)
     if isinstance(value, tf.types.experimental.PolymorphicFunction):
-        return _function(value)
+        return without_traces(value)
     return None
 
 
@@ -61,7 +61,7 @@ def _mutable_table(keys: Any, values: Any, default: Any) -> Any:
     return table
 
 
-def _function(function: Any) -> Any:
+def without_traces(function: Any) -> Any:
     """Without its traces, which the other side makes anew."""
     python = function.python_function
     if getattr(python, "__name__", "") == "restored_function_body":

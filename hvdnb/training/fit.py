@@ -207,6 +207,7 @@ def _own_callbacks(callbacks: list[Any]) -> list[Any]:
         raise UsageError("BackupAndRestore is for one process. Pass checkpoint=DIR instead.")
     built_in = (BroadcastGlobalVariablesCallback, MetricAverageCallback)
     needed = [callback for callback in callbacks if not isinstance(callback, built_in)]
+    callback_rules.note_files(needed)
     return callback_rules.writing_once(needed, by_path=False)
 
 

@@ -104,9 +104,13 @@ class Backend(ABC):
     def regroup(self, ranks: Ranks, comm: Any) -> None:
         """On these ranks, between jobs. Until the next call they are all the ranks there are."""
 
-    def seeded(self, seed: int) -> AbstractContextManager[None]:
-        """Inside the block, the framework's own generator starts from this seed."""
+    def for_trial(self, seed: int) -> AbstractContextManager[None]:
+        """Seeds the framework's own generator, and puts its global settings back afterwards."""
         return nullcontext()
+
+    def untraced(self, value: Any) -> Any:
+        """For a function that keeps traces, a copy without them. None for any other value."""
+        return None
 
     def shard(self, data: Any, even: bool) -> Any:
         """`hvdnb.shard` for the framework's own kinds of data. None for any other."""

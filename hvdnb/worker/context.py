@@ -40,6 +40,8 @@ class SweepTrial:
     folder: str
     # The metrics of its last fit or loop, by epoch.
     epochs: dict[int, dict[str, float]] = field(default_factory=dict)
+    # What its models and callbacks have written.
+    files: set[str] = field(default_factory=set)
 
 
 @dataclass

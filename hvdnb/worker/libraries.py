@@ -1,5 +1,8 @@
-"""Fits libraries that people bring along to a worker, at the moment they are imported."""
+"""Fits libraries that people bring along to a worker."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 import wrapt
@@ -9,6 +12,24 @@ from hvdnb.internals.optional import TQDM
 
 def adapt_when_imported() -> None:
     wrapt.register_post_import_hook(_show_tqdm_as_text, "tqdm.notebook")
+
+
+def open_mlflow_run() -> str | None:
+    mlflow = sys.modules.get("mlflow")
+    run = mlflow.active_run() if mlflow else None
+    return run.info.run_id if run else None
+
+
+@contextmanager
+def own_mlflow_runs() -> Iterator[None]:
+    """MLflow opens a run at the first value that is logged, and the next trial would join it."""
+    before, status = open_mlflow_run(), "FAILED"
+    try:
+        yield
+        status = "FINISHED"
+    finally:
+        while open_mlflow_run() not in (None, before):
+            sys.modules["mlflow"].end_run(status)
 
 
 def _show_tqdm_as_text(notebook: ModuleType) -> None:

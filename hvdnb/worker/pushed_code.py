@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from hvdnb.serialization.fingerprints import fingerprint, globals_of
@@ -38,6 +38,16 @@ class PushedCode:
                     "%%hvd cell.",
                     file=sys.stderr,
                 )
+
+    def brought_along(self, names: set[str]) -> list[tuple[str, str]]:
+        """Pairs of a pushed name, and one of these of which it has the notebook's value."""
+        return [
+            (pushed, name)
+            for pushed, (identity, _) in self._watched.items()
+            if id(value := self._namespace.get(pushed)) == identity
+            for name, brought in _brought_along(value).items()
+            if name in names and not isinstance(brought, ModuleType)
+        ]
 
     def _differs(self, name: str, brought: Any) -> bool:
         own = self._namespace.get(name, brought)

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hvdnb import serialization
+from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import EndReason, UsageError
 from hvdnb.protocol import requests, shared_memory
 from hvdnb.protocol.endings import Ending
@@ -214,7 +215,7 @@ class Service:
     def _prepare_for(self, request: JobRequest) -> None:
         is_trial = isinstance(request, requests.RunTrial)
         self._groups.enter(tuple(request.ranks) if is_trial else self._groups.everyone)
-        self._questions.has_audience = request.has_audience
+        self._questions.has_audience = request.has_audience and not is_batch_job()
         if not is_trial:
             self._sweep = None
         is_users_call = isinstance(request, requests.Call) and not request.is_internal
@@ -270,7 +271,7 @@ class Service:
             case requests.PostMortem():
                 call_user_code(self._debugger.post_mortem)
             case requests.BeginSweep():
-                self._sweep = Sweep(request, parts, self._shell, self._questions)
+                self._sweep = Sweep(request, parts, self._shell, self._questions, self._pushed)
             case requests.RunTrial() if self._sweep:
                 self._outbox = await self._sweep.run(request)
             case requests.Call():

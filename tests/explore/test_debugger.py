@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import time
 
 import pytest
@@ -96,6 +98,16 @@ def test_nothing_waits_where_nobody_can_answer(kernel, flags):
     said = kernel.run(f"%%hvd {flags}\ninput()")
     assert "input() cannot wait" in said.error + said.text + kernel.run("%hvd wait").error
     assert "nobody can answer" in kernel.ok("%hvd debug").text
+
+
+@pytest.mark.slow
+def test_a_batch_job_does_not_wait_at_a_breakpoint_though_its_input_is_open(tmp_path):
+    (tmp_path / "job.py").write_text("breakpoint()\nprint('went on')")
+    command = [sys.executable, "-m", "hvdnb", "run", "-n", "1", "--framework", "none", "job.py"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as job:
+        assert job.wait(60) == 0 and "went on" in job.stdout.read()
 
 
 def test_input_is_asked_once_for_all_ranks(kernel):

@@ -25,7 +25,7 @@ from hvdnb.jupyter.sweep_values import parse_sweeps
         ("lr=[0.1, 0.01]", {"lr": [0.1, 0.01]}),
         ("a=(32,16),(8,) b=[1],[2,3]", {"a": [(32, 16), (8,)], "b": [[1], [2, 3]]}),
         ("a=adam,'sgd',runs/a-1.keras,007", {"a": ["adam", "sgd", "runs/a-1.keras", "007"]}),
-        ("a=false,TRUE,None", {"a": [False, True, None]}),
+        ("a=false,TRUE,None,inf", {"a": [False, True, None, float("inf")]}),
     ],
 )
 def test_values_are_read_as_people_write_them(line, values):
@@ -34,7 +34,18 @@ def test_values_are_read_as_people_write_them(line, values):
 
 @pytest.mark.parametrize(
     "line",
-    ["lr", "lr=", "lr=1,,2", "lr=0.1;0.2", "lr=0.1 0.2", "a=1 a=2", "for=1", "a=range(3)", "a=$b"],
+    [
+        "lr",
+        "lr=",
+        "lr=1,,2",
+        "lr=0.1;0.2",
+        "lr=0.1 0.2",
+        "a=1 a=2",
+        "for=1",
+        "a=range(3)",
+        "a=$b",
+        "a=1,b=2",
+    ],
 )
 def test_values_that_could_be_misread_are_refused(line):
     with pytest.raises(hvdnb.UsageError, match="--sweep"):
@@ -198,6 +209,33 @@ def test_a_cell_runs_for_each_combination_and_leaves_the_variables_as_they_were(
     assert re.search(r"2 +2 +x +failed .*ZeroDivisionError", said.displays[-1]["text/plain"])
 
 
+def test_an_output_that_a_trial_has_not_set_is_none(kernel):
+    said = kernel.ok("%%hvd --sweep a=1,2 -o kept,typo\nif a == 1: kept = a").text
+    assert kernel.value("kept, typo") == "[1, None] [None, None]" and "None for typo" in said
+
+
+def test_functions_do_not_keep_another_value_of_a_swept_name_silently(kernel):
+    kernel.ok("%%hvd\nimport functools\n@functools.cache\ndef tenfold(): return 10 * swept")
+    kernel.ok("swept = 0\ndef pushed(): return swept")
+    said = kernel.ok("%%hvd -i pushed -o found --sweep swept=1,2,3,4\nfound = tenfold()").text
+    assert kernel.value("found") == "[10, 20, 30, 40]" and "pushed brought its own swept" in said
+    kernel.ok("%%hvd\ndel pushed")
+
+
+def test_trials_with_other_values_have_other_folders(plain):
+    def folders(rates):
+        grid = {"loss": [abs], "rate": rates}
+        return [
+            r.result
+            for r in plain.sweep(
+                lambda loss, rate: hvdnb.worker.context.worker().trial.folder, grid
+            )
+        ]
+
+    first, second = folders([1, 2]), folders([3, 1, 2])
+    assert second[1:] == first and len(set(second)) == 3
+
+
 def test_stop_binds_what_has_finished(kernel):
     said = kernel.run("%%hvd -o a --sweep a=0,60,61,1\ntime.sleep(a)", interrupt_after=2)
     assert "Stopped" in said.error and kernel.value("a") == "[0, None, None, None]"
@@ -214,7 +252,6 @@ def test_a_sweep_runs_in_the_background(kernel):
     [
         ("%%hvd --sweep a=1,2\n1 / 0", "Every trial has failed"),
         ("%%hvd --sweep a=1,2\nif", "SyntaxError"),
-        ("%%hvd --sweep a=1 -o nothing\npass", "no variable 'nothing' in the trial"),
         ("%%hvd --sweep a=1 -r 0\npass", "cannot take -r"),
         ("%%hvd --per-trial 2\npass", "is for a sweep"),
     ],

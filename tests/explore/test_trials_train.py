@@ -8,6 +8,8 @@ import pytest
 from support import assert_healthy, long
 
 import hvdnb
+from hvdnb.client.cell import Cell
+from hvdnb.client.sweep.running import sweep_cell
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 Y = X.sum(1, keepdims=True)
@@ -55,6 +57,24 @@ def test_each_trial_has_its_own_checkpoints_and_resumes_from_them(cluster, tmp_p
     assert sorted(path.name for path in tmp_path.iterdir()) == ["rate=0.01", "rate=0.05"]
     (again,) = cluster.sweep(lambda rate: trial(rate, checkpoint=tmp_path), {"rate": [0.05]})
     assert again.result[0] == before[1].result[0] and not again.history
+
+
+def test_traces_and_keras_settings_do_not_carry_over_and_a_shared_file_is_named(
+    cluster, tmp_path, capsys
+):
+    cluster.run(DATA + "traced = tf.function(lambda: tf.constant(rate))")
+    source = f"""if rate < 2: keras.mixed_precision.set_global_policy("mixed_bfloat16")
+found = int(traced()), keras.layers.Dense(1).compute_dtype
+keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save_weights("{tmp_path}/a.weights.h5")"""
+    outputs = {}
+    sweep_cell(
+        cluster,
+        Cell(
+            source, "Cell", outputs=["found"], deliver=outputs.update, sweep={"rate": [0, 1, 2, 3]}
+        ),
+    )
+    assert outputs["found"] == [(0, "bfloat16"), (1, "bfloat16"), (2, "float32"), (3, "float32")]
+    assert capsys.readouterr().err.count("a.weights.h5 too") == 1
 
 
 def test_a_model_from_outside_may_be_evaluated_but_training_it_is_named(cluster, capsys):
@@ -134,3 +154,6 @@ runs = mlflow.search_runs(output_format="list")
             )
             ((runs, *expected),) = cluster.run(read, ranks=0)
             assert runs == [pytest.approx(tuple(expected))], name
+        cluster.run("mlflow.set_experiment('callback')")
+        logged = cluster.sweep(lambda n: mlflow.log_param("n", n), {"n": range(4)})
+        assert [record.error for record in logged] == [None] * 4

@@ -1,8 +1,11 @@
 """Horovod, TensorFlow and Keras as a worker's `Backend`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import keras
+import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
 from hvdnb.backends.horovod_core.lifecycle import Lifecycle
@@ -10,6 +13,7 @@ from hvdnb.backends.horovod_core.runtime import Runtime, tune_fusion
 from hvdnb.backends.horovod_tf import gradient_path, horovod_names, tensorflow_setup, uncounted
 from hvdnb.backends.horovod_tf.rescue import TensorFlowObjects
 from hvdnb.internals.horovod import HOROVOD
+from hvdnb.serialization import tensorflow_objects
 from hvdnb.training.data import sharding
 from hvdnb.worker.backend import Backend, Ranks, RankSetup
 from hvdnb.worker.supervisor import Supervisor
@@ -63,6 +67,21 @@ class HorovodBackend(Backend):
 
     def regroup(self, ranks: Ranks, comm: Any) -> None:
         self._runtime.regroup(ranks, comm)
+
+    @contextmanager
+    def for_trial(self, seed: int) -> Iterator[None]:
+        """Keras draws its seeds from Python's generator."""
+        policy, floatx = keras.mixed_precision.global_policy(), keras.backend.floatx()
+        yield
+        keras.backend.set_floatx(floatx)
+        keras.mixed_precision.set_global_policy(policy)
+
+    def untraced(self, value: Any) -> Any:
+        if isinstance(value, tf.types.experimental.PolymorphicFunction):
+            with suppress(TypeError):  # It is from a SavedModel, and reads no variable of a cell.
+                make, arguments = tensorflow_objects.without_traces(value)
+                return make(*arguments)
+        return None
 
     def shard(self, data: Any, even: bool) -> Any:
         return sharding.shard_tensorflow_data(data, even)

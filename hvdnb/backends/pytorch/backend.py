@@ -84,11 +84,14 @@ class TorchBackend(MpiOnly):
         self.groups.regroup(ranks, comm)
 
     @contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
+    def for_trial(self, seed: int) -> Iterator[None]:
         devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        dtype, has_gradients = torch.get_default_dtype(), torch.is_grad_enabled()
         with torch.random.fork_rng(devices):
             torch.manual_seed(seed)
             yield
+        torch.set_default_dtype(dtype)
+        torch.set_grad_enabled(has_gradients)
 
     def shard(self, data: Any, even: bool) -> Any:
         return sharding.shard(data, even)

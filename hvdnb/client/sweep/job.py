@@ -52,6 +52,8 @@ class SweepJob(Job):
         self._first_ranks = {rank: group[0] for group in groups for rank in group}
         # The first trial that failed with each error.
         self._errors: dict[str, int] = {}
+        # The first trial that wrote each file. None once a second has, and that was said.
+        self._writers: dict[str, int | None] = {}
         # What the search has raised, such as an error of Optuna's storage.
         self.search_error: Exception | None = None
         self.trials = search.trials
@@ -118,8 +120,19 @@ class SweepJob(Job):
             case TrialEnded():
                 trial.history = {k: list(map(float, v)) for k, v in event.history.items()}
                 trial.value, running.is_pruned = event.value, event.is_pruned
+                self._note_files(trial, event.files)
         if len(trial.report.finished) == len(running.ranks):
             self._conclude(running)
+
+    def _note_files(self, trial: Trial, files: list[str]) -> None:
+        for file in files:
+            if (other := self._writers.setdefault(file, trial.number)) not in (None, trial.number):
+                self._writers[file] = None
+                self._say(
+                    trial,
+                    f"hvdnb: trial {other} has written {file} too, so one may have replaced or "
+                    "loaded the other's. Put the swept values into the path.",
+                )
 
     def _conclude(self, running: _Running) -> None:
         trial, report = running.trial, running.trial.report

@@ -62,7 +62,8 @@ def sweep_cell(cluster: "Cluster", cell: Cell) -> None:
 
 def _begin_cell(runner: Runner, cell: Cell) -> None:
     ranks = range(runner.connection.size)
-    runner.submit(BeginSweep, ranks, source=cell.source, name=cell.name, outputs=cell.outputs)
+    names = {"outputs": cell.outputs, "swept": list(cell.sweep)}
+    runner.submit(BeginSweep, ranks, None, None, source=cell.source, name=cell.name, **names)
 
 
 def _deliver(job: SweepJob, cell: Cell) -> None:

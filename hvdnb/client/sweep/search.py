@@ -3,11 +3,13 @@
 import hashlib
 import itertools
 import math
+import numbers
 import re
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from hvdnb import serialization
@@ -51,7 +53,7 @@ class Listed(Search):
         self._packed = [_pack(each, same_keras) for each in params]
         self.trials, folders = [], Counter[str]()
         for number, each in enumerate(params):
-            folder = _folder_for(each, number)
+            folder = _folder_for(each, self._packed[number])
             folders[folder.lower()] += 1
             again = f"-{count}" if (count := folders[folder.lower()]) > 1 else ""
             self.trials.append(Trial(number, each, folder + again))
@@ -87,7 +89,10 @@ class OptunaSearch(Search):
         own = self._own[trial.number]
         try:
             name, args, kwargs = from_text(question)
-            if name == "study":
+            value: Any = None
+            if name == "stop":
+                self._left = 0
+            elif name == "study":
                 value = {"study_name": own.study.study_name, "directions": own.study.directions}
             else:
                 member = getattr(own, name)
@@ -99,7 +104,8 @@ class OptunaSearch(Search):
 
     def tell(self, trial: Trial) -> None:
         own, states = self._own.pop(trial.number), sys.modules["optuna"].trial.TrialState
-        if trial.status == "finished" and not _are_numbers(trial.result, self._study.directions):
+        values = trial.result.tolist() if hasattr(trial.result, "tolist") else trial.result
+        if trial.status == "finished" and not _are_numbers(values, self._study.directions):
             trial.status = "failed"
             trial.error = (
                 f"The function returned {trial.result!r:.60}. Optuna needs one number for each "
@@ -107,7 +113,7 @@ class OptunaSearch(Search):
             )
         try:
             if trial.status == "finished":
-                self._study.tell(own, trial.result)
+                self._study.tell(own, values)
             else:
                 self._study.tell(
                     own, state=states.PRUNED if trial.status == "pruned" else states.FAIL
@@ -167,12 +173,20 @@ def _pack(params: dict[str, Any], same_keras: bool) -> list[bytes]:
     return [bytes(part) for part in parts]
 
 
-def _folder_for(params: dict[str, Any], number: int) -> str:
-    """By the values if possible, so that a trial finds its checkpoint in a changed grid too."""
+def _folder_for(params: dict[str, Any], packed: list[bytes]) -> str:
+    """By the values, so that a trial finds its checkpoint in a changed grid, and no other's."""
     name = ",".join(f"{name}={params[name]}" for name in sorted(params))
-    if " at 0x" in name or "..." in name or not name:
-        return f"trial-{number}"
+    if not _prints_whole(params):
+        return hashlib.sha256(b"".join(packed)).hexdigest()[:12]
     return name if _PLAIN_FOLDER.fullmatch(name) else hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
+def _prints_whole(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_prints_whole, value.items()))
+    if isinstance(value, list | tuple):
+        return all(map(_prints_whole, value))
+    return value is None or isinstance(value, str | numbers.Number | PurePath)
 
 
 def _are_numbers(result: Any, directions: list[Any]) -> bool:

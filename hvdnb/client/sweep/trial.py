@@ -1,5 +1,6 @@
 """One trial, as the notebook follows it and as the user gets it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,9 +48,9 @@ class Trial:
 
     @property
     def outcome(self) -> str:
-        lines = [line for line in (self.error or self.value).splitlines() if line[:1].strip()]
-        # An error's first such line only names its ranks.
-        return lines[min(1, len(lines) - 1)][:_LONGEST_OUTCOME] if lines else ""
+        text = self.error or self.value
+        raised = re.findall(r"(?m)^ *([\w.]*(?:Error|Exception)\b.*)", self.error or "")
+        return (raised[-1] if raised else text.partition("\n")[0])[:_LONGEST_OUTCOME]
 
     def as_record(self) -> TrialRecord:
         status = "stopped" if self.status in ("waiting", "running") else self.status

@@ -1,5 +1,6 @@
 """How users' callbacks, which were written for one process, are treated on many."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from hvdnb.training.keras import trackers
 from hvdnb.training.model_state import replicas
 from hvdnb.training.process_sets import EVERYONE
 from hvdnb.worker.context import worker
+from hvdnb.worker.libraries import open_mlflow_run
 
 _WRITERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
 
@@ -34,6 +36,15 @@ def rank0(callback: keras.callbacks.Callback) -> keras.callbacks.Callback:
     return callback if isinstance(callback, keras.callbacks.Callback) else callback()
 
 
+def note_files(callbacks: Sequence[Any]) -> None:
+    """In a sweep, so that the notebook can tell when two trials write to one place."""
+    if trial := worker().trial:
+        for callback in callbacks:
+            path = getattr(callback, "filename", None) or getattr(callback, "log_dir", None)
+            if path and isinstance(callback, _WRITERS):
+                trial.files.add(os.path.abspath(path))
+
+
 def writing_once(callbacks: Sequence[Any], by_path: bool, process_set: Any = EVERYONE) -> list[Any]:
     """Leaves out writers that a lower rank also has; `by_path`, only if they write to one place."""
 
@@ -42,7 +53,7 @@ def writing_once(callbacks: Sequence[Any], by_path: bool, process_set: Any = EVE
         is_writer = isinstance(callback, _WRITERS) or trackers.is_mlflows(callback)
         return (type(callback).__name__, *(paths if by_path else ())) if is_writer else None
 
-    own = [key(callback) for callback in callbacks], trackers.open_run()
+    own = [key(callback) for callback in callbacks], open_mlflow_run()
     everyone, runs = zip(*process_sets.gather(own, process_set), strict=True)
     trackers.keep_one_run(runs)
     lower = everyone[: process_set.ranks.index(hvd.rank())]

@@ -156,6 +156,7 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
                 "with --legacy-keras."
             )
         return proceed(callbacks)
+    callback_rules.note_files(callbacks)
     reducer = first_reducer(model)
     if reducer is None or not reducer.process_set.included():
         history = proceed(callbacks)

@@ -43,6 +43,7 @@ class _Record:
         name = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
         if trial := worker().trial:
             name += f"-{trial.number}"
+            trial.files.add(str(path))
         self._file = worker().folder / "saves" / f"{worker().jobs}-{name}"
 
     def save(self, content: str, write: Callable[[], Any]) -> Any:
@@ -77,6 +78,8 @@ class _Record:
                     f"{name_ranks(sorted(saves[-1]['ranks']))}, not that of {name_ranks(lost)}. "
                     + _REMEDY
                 )
+            elif worker().trial:  # The notebook names trials that share a file.
+                return
             elif os.getxattr(self._path, _LABEL).decode() != saves[-1]["content"]:
                 note(
                     f"the ranks saved different models to {self._path}, from different hosts. "

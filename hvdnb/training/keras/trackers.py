@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from hvdnb.worker.context import worker
+from hvdnb.worker.libraries import open_mlflow_run
 
 # The ids of this rank's runs that double another rank's.
 _duplicates: set[str] = set()
@@ -15,15 +16,9 @@ def is_mlflows(callback: Any) -> bool:
     return any(kind.__module__.startswith("mlflow.") for kind in type(callback).__mro__)
 
 
-def open_run() -> str | None:
-    mlflow = sys.modules.get("mlflow")
-    run = mlflow.active_run() if mlflow else None
-    return run.info.run_id if run else None
-
-
 def keep_one_run(open_runs: Sequence[str | None]) -> None:
     """Given those of a fit's ranks. All but the first are deleted once they have ended."""
-    own = open_run()
+    own = open_mlflow_run()
     if own and own != next(filter(None, open_runs)):
         _duplicates.add(own)
         worker().afterwards["mlflow"] = _delete_duplicates

@@ -85,6 +85,12 @@ class Session(pdb.Pdb):
 
     do_restart = do_run
 
+    def do_interact(self, arg: str) -> None:
+        """Is not available on a worker, since the notebook has no way to leave it."""
+        self.error(
+            "Type Python at this prompt instead, with ! in front if it looks like a command."
+        )
+
     def end(self) -> None:
         """Its breakpoints would otherwise stay, in pdb's class."""
         self.clear_all_breaks()

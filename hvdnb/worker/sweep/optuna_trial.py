@@ -38,7 +38,7 @@ class RemoteTrial:
         if name in _ATTRIBUTES:
             return self._call(name)
         if name == "study":
-            return SimpleNamespace(**self._call(name))
+            return SimpleNamespace(**self._call(name), stop=functools.partial(self._call, "stop"))
         raise AttributeError(f"On a worker, an Optuna trial has no {name}.")
 
     def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:

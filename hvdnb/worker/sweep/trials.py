@@ -7,15 +7,18 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from hvdnb import serialization
+from hvdnb.errors import UsageError
 from hvdnb.protocol.events import TrialEnded
 from hvdnb.protocol.requests import BeginSweep, RunTrial
 from hvdnb.serialization import variables
-from hvdnb.worker import exchange
-from hvdnb.worker.context import SweepTrial, worker
+from hvdnb.worker import exchange, libraries
+from hvdnb.worker.context import SweepTrial, note, worker
 from hvdnb.worker.interrupts import call_user_code
+from hvdnb.worker.pushed_code import PushedCode
 from hvdnb.worker.questions import Questions
 from hvdnb.worker.shell import Shell
 from hvdnb.worker.sweep import isolation
+from hvdnb.worker.sweep.cell_names import CellNames
 from hvdnb.worker.sweep.optuna_trial import RemoteTrial
 
 _LONGEST_VALUE = 80
@@ -25,7 +28,12 @@ class Sweep:
     """`function` is packed, and empty if the trials run a cell."""
 
     def __init__(
-        self, request: BeginSweep, function: list[memoryview], shell: Shell, questions: Questions
+        self,
+        request: BeginSweep,
+        function: list[memoryview],
+        shell: Shell,
+        questions: Questions,
+        pushed: PushedCode,
     ) -> None:
         self._request, self._function = request, function
         self._shell, self._questions = shell, questions
@@ -33,7 +41,9 @@ class Sweep:
         self._value, self._is_pruned = "", False
         if function:
             call_user_code(self._new_function)  # If it cannot be loaded, one error is enough.
-        isolation.warn_of_unequal_variables(worker(), shell.python_of(request.source))
+        self._names = CellNames(shell.python_of(request.source), request.swept)
+        isolation.warn_of_unequal_variables(worker(), None if function else self._names)
+        isolation.warn_of_pushed_globals(worker(), pushed, self._names)
 
     @contextmanager
     def scope(self, request: RunTrial) -> Iterator[None]:
@@ -41,14 +51,19 @@ class Sweep:
         rank = worker()
         trial = rank.trial = SweepTrial(request.number, request.folder)
         self._value, self._is_pruned = "", False
-        with self._shell.scratch({}), isolation.own_random_numbers(rank, request.number):
+        fresh = isolation.fresh_functions(rank, self._shell.variables(), self._names)
+        with self._shell.scratch(fresh), isolation.own_random_numbers(rank, request.number):
             yield
         isolation.warn_of_changed_variables(rank)
         rank.trial = None
         if rank.tasks:
             gc.collect()  # Models are cycles, and the next one needs the memory.
         if rank.rank == 0:
-            rank.publish(TrialEnded(_as_history(trial.epochs), self._value, self._is_pruned))
+            rank.publish(
+                TrialEnded(
+                    _as_history(trial.epochs), self._value, self._is_pruned, sorted(trial.files)
+                )
+            )
 
     async def run(self, request: RunTrial) -> list[memoryview]:
         """Returns the packed result, on the group's first rank."""
@@ -57,12 +72,8 @@ class Sweep:
             parts = list(map(bytearray, request.params))
             params = call_user_code(lambda: serialization.unpack(parts))["params"]
         try:
-            if self._function:
-                value = result = call_user_code(lambda: self._call(params))
-            else:
-                self._shell.namespace.update(params or {})
-                value = await self._shell.run_cell(self.source, self._request.name, show=False)
-                result = self._outputs() if worker().rank == 0 else None
+            with libraries.own_mlflow_runs():
+                value, result = await self._run_code(params)
         except Exception as error:
             if not any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__):
                 raise
@@ -76,6 +87,18 @@ class Sweep:
             lambda: serialization.pack({"the result": result}, request.same_keras)
         )
 
+    async def _run_code(self, params: dict[str, Any] | None) -> tuple[Any, Any]:
+        """Returns the value to show, and the result."""
+        if self._function:
+            result = call_user_code(lambda: self._call(params))
+            return result, result
+        namespace = self._shell.namespace
+        for name in self._names.own & {name.partition(".")[0] for name in self._request.outputs}:
+            namespace.pop(name, None)  # An earlier cell's value would pass for this trial's.
+        namespace.update(params or {})
+        value = await self._shell.run_cell(self.source, self._request.name, show=False)
+        return value, self._outputs() if worker().rank == 0 else None
+
     def _new_function(self) -> Any:
         """Anew for each trial, and with it what it has brought from the notebook."""
         function = serialization.unpack(self._function)["the function"]
@@ -87,8 +110,14 @@ class Sweep:
         return function(RemoteTrial(self._questions)) if params is None else function(**params)
 
     def _outputs(self) -> dict[str, Any]:
-        names, remedy = self._request.outputs, "Assign it in the cell, or take it out of -o."
-        return variables.pick(self._shell.namespace, names, "in the trial", remedy)
+        """A missing one does not cost the others."""
+        values = {}
+        for name in self._request.outputs:
+            try:
+                values |= variables.pick(self._shell.namespace, [name], "in the trial", "")
+            except UsageError as error:
+                note(f"-o gives None for {name}. {error}".strip())
+        return values
 
 
 def _as_history(epochs: dict[int, dict[str, float]]) -> dict[str, list[str]]:
