@@ -26,6 +26,7 @@ TORCH = Library(
         ),
         "torch.distributed.distributed_c10d": "_World _world",
         "torch.distributed.Work": "_source_rank",
+        "torch.Tensor": "_backward_hooks _post_accumulate_grad_hooks",
         "torch.nn.Module": "_parameters _forward_hooks _forward_pre_hooks",
         "torch.nn.parallel.DistributedDataParallel": (
             "_update_process_group _module_parameters _join_config _comm_hooks"
@@ -39,7 +40,8 @@ TORCH_ON_DEMAND = Library(
     TORCH.remedy,
     private_names={
         "torch.distributed.fsdp.FSDPModule": "_get_fsdp_state",
-        "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": "_is_root",
+        "torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState": "_is_root _fsdp_param_groups",
+        "torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam": "_unsharded_param",
         "torch.distributed.fsdp._fully_shard._fully_shard": (
             "_is_fsdp_managed_module _fsdp_use_orig_params"
         ),

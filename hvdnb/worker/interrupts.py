@@ -17,7 +17,8 @@ def call_user_code(function: Callable[[], Any]) -> Any:
 
 
 class _Postponed(threading.local):
-    is_on = is_due = False
+    is_on = False
+    due: BaseException | None = None
 
 
 _postponed = _Postponed()
@@ -25,15 +26,21 @@ _postponed = _Postponed()
 
 @contextmanager
 def postponed() -> Iterator[None]:
-    """An interrupt inside the block is raised at its end."""
+    """An interrupt inside the block, or a signal handler's error, is raised at its end."""
     was_on, _postponed.is_on = _postponed.is_on, True
     try:
         yield
     finally:
         _postponed.is_on = was_on
-        if _postponed.is_due and not was_on:
-            _postponed.is_due = False
-            raise KeyboardInterrupt
+        if (error := _postponed.due) and not was_on:
+            _postponed.due = None
+            raise error
+
+
+def raise_when_allowed(error: BaseException) -> None:
+    if not _postponed.is_on:
+        raise error
+    _postponed.due = _postponed.due or error
 
 
 def is_uninterruptible(frame: FrameType | None) -> bool:
@@ -53,9 +60,7 @@ def raise_in_user_code(frame: FrameType | None) -> None:
     job = context.worker().supervisor.job
     if may_raise_in(frame) and not job.finishes_saving:
         job.got_keyboard_interrupt = True
-        if not _postponed.is_on:
-            raise KeyboardInterrupt
-        _postponed.is_due = True
+        raise_when_allowed(KeyboardInterrupt())
 
 
 def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:

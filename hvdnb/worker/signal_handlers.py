@@ -24,10 +24,13 @@ class _Contained:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
             self.handler(number, frame)
-        except BaseException:
-            if os.getpid() != self._pid or interrupts.may_raise_in(frame):
+        except BaseException as error:
+            if os.getpid() != self._pid:
                 raise
-            traceback.print_exc()
+            if interrupts.may_raise_in(frame):
+                interrupts.raise_when_allowed(error)
+            else:
+                traceback.print_exc()
 
 
 def _as_given(handler: Any) -> Any:

@@ -132,3 +132,16 @@ def test_a_trial_trains_ddp_on_its_group_as_one_process_would(trio, per_trial):
     assert "made for other ranks" in outside.error
     trio.run("train(model, optimizer, 3)")
     assert_as_one_process(trio, steps=3)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        "torch.utils.data.random_split(range(99), [80, 19], torch.Generator().manual_seed(r))[0]",
+        "hvdnb.shard(TensorDataset(torch.arange(12)))",
+        "TensorDataset(torch.arange(12) + r)",
+    ],
+)
+def test_datasets_that_differ_between_the_ranks_are_refused(pair, dataset):
+    with pytest.raises(hvdnb.CellError, match="hold different datasets"):
+        pair.run(f"hvdnb.shard(DataLoader({dataset}, 3))")

@@ -98,3 +98,23 @@ def test_replicas_that_differ_are_named(pair, capsys):
     assert "'Sequential' have drifted apart" in capsys.readouterr().err
     with pytest.raises(hvdnb.CellError, match=r"module.0.weight: rank 1"):
         pair.run("hvdnb.check_sync(model)")
+
+
+def test_a_signal_handlers_error_inside_a_collective_waits_for_its_end(pair):
+    """A data loader's handler raises when one of its processes dies."""
+    program = """import signal
+signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+signal.setitimer(signal.ITIMER_REAL, 0.2) if r else time.sleep(0.6)
+dist.all_reduce(torch.ones(10**5)); dist.barrier()"""
+    with pytest.raises(hvdnb.CellError, match="ZeroDivisionError"):
+        pair.run(program)
+    assert_healthy(pair)
+
+
+def test_gradients_that_fsdp_has_not_yet_reduced_are_cleared_too(pair):
+    pair.run(MODELS["fsdp"])
+    unsynced = "model.set_requires_gradient_sync(False); model(x[0]).sum().backward()"
+    with pytest.raises(hvdnb.CellError, match="ZeroDivisionError"):
+        pair.run(f"{unsynced}; model.set_requires_gradient_sync(True); 1 / 0")
+    pair.run("train(model, optimizer, 2)")
+    assert_as_one_process(pair, steps=2)

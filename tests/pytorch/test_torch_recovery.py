@@ -23,7 +23,9 @@ def test_ddp_survives_deaths_and_a_resize(capsys):
             assert lost == [["own", str(victim)]]
             assert_as_one_process(cluster, steps=step)
             cluster.run("own = x[r]")
+        cluster.run("masked = make()[4]; masked.bias.register_hook(lambda g: 0 * g); None")
         cluster.resize(3)
+        assert cluster.run("masked(torch.ones(16)).backward(); masked.bias.grad.item()") == [0] * 3
         cluster.run("train(model, optimizer, 9); schedule.step()")
         assert_as_one_process(cluster, steps=9)
         assert (

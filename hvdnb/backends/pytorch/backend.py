@@ -29,13 +29,31 @@ _HINTS = {
     r"process \d+ terminated with": (
         "The workers are the ranks already. Instead of spawning, call the function with hvd.rank()."
     ),
+    r"(?s)out of step.*(all_reduce.*optimizer\.step|optimizer\.step.*all_reduce)": (
+        "If some ranks have not used all parameters, give DDP find_unused_parameters=True."
+    ),
+    "Expected more than 1 value per channel": (
+        "A rank's last batch may have one row. Give the loader drop_last=True."
+    ),
+    r"unscale_\(\) has already been called": (
+        "If an earlier cell ended in the middle of a step, call the scaler's update() once."
+    ),
+    "Your training graph has changed in this iteration": (
+        "If an earlier cell ended in the first step, wrap the model in DDP again."
+    ),
+    "A CPU backend must be enabled for async save": (
+        "That will not help on hvdnb's workers. Use dcp.save instead of async_save."
+    ),
 }
 
 
 class TorchBackend(MpiOnly):
     """Its `hvd` says where the rank is. The collectives are those of torch.distributed."""
 
-    stall_remedy = "hvdnb.shard(loader) gives all ranks the same number of batches."
+    stall_remedy = (
+        "All ranks have to go through hvdnb.shard(loader), which gives them equally many batches. "
+        "On one rank alone, call model.module and not the DDP wrapper."
+    )
 
     def __init__(self, setup: RankSetup, activity: TorchActivity, steps: Steps) -> None:
         super().__init__(setup)

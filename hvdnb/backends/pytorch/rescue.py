@@ -75,7 +75,7 @@ class TorchObjects(FrameworkObjects):
         if isinstance(value, torch.device) and value.type == "cuda":
             return _own_device, ()
         if isinstance(value, torch.Tensor):
-            return torch_objects.reduce_tensor(value, stays_on_gpu=True)
+            return _with_hooks(value, torch_objects.reduce_tensor(value, stays_on_gpu=True))
         return None
 
     def settings(self) -> Callable[[], None] | None:
@@ -99,6 +99,24 @@ class TorchObjects(FrameworkObjects):
                 value.load_state_dict(state)
             if isinstance(value, torch.optim.Optimizer):
                 value._hvdnb_steps = steps
+
+
+def _with_hooks(tensor: Any, reduced: Any) -> Any:
+    """Such as one that masks a gradient. torch's own pickles drop them."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    if reduced is None or not (tensor.is_leaf and any(tables)):
+        return reduced
+    hooks = [list((table or {}).values()) for table in tables]
+    return *reduced[:2], (reduced[2] or {}, *hooks), None, None, _register_hooks
+
+
+def _register_hooks(tensor: Any, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:
+    attributes, on_gradient, after_accumulating = state
+    vars(tensor).update(attributes)
+    for hook in on_gradient:
+        tensor.register_hook(hook)
+    for hook in after_accumulating:
+        tensor.register_post_accumulate_grad_hook(hook)
 
 
 def _settings_of(optimizer: Any) -> list[Any]:

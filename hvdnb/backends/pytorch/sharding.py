@@ -1,20 +1,23 @@
 """`hvdnb.shard` for tensors, datasets and loaders."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
     IterableDataset,
     SequentialSampler,
     Subset,
+    TensorDataset,
 )
 
+from hvdnb.backends.pytorch.replicas import digest
 from hvdnb.config.values import part_of
 from hvdnb.errors import UsageError
 from hvdnb.worker import context, exchange, rows
@@ -36,6 +39,7 @@ def shard(data: Any, even: bool) -> Any:
     if isinstance(data, IterableDataset):
         return OwnItems(data, even)
     if isinstance(data, Dataset):
+        _check_same_on_all_ranks(data)
         own = own_rows(len(data), even)
         return Subset(data, range(len(data))[own] if isinstance(own, slice) else own.tolist())
     leaves: list[Any] = []
@@ -45,6 +49,28 @@ def shard(data: Any, even: bool) -> Any:
     data = rows.map_nested(_as_array, data)
     own = own_rows(rows.common_length([_as_array(leaf) for leaf in leaves]), even)
     return rows.map_nested(lambda array: rows.take(array, own), data)
+
+
+def _check_same_on_all_ranks(dataset: Any) -> None:
+    if worker().size > 1 and not exchange.is_alike(_describe(dataset)):
+        raise UsageError(
+            "The ranks hold different datasets, so hvdnb.shard would drop some rows and repeat "
+            "others. After random_split, give it generator=torch.Generator().manual_seed(0). If "
+            "each rank has its own part already, leave hvdnb.shard out."
+        )
+
+
+def _describe(dataset: Any) -> Hashable:
+    """As far as that can be seen without loading a row."""
+    if isinstance(dataset, Subset):
+        return digest([torch.as_tensor(dataset.indices)]), _describe(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return tuple(map(_describe, dataset.datasets))
+    if isinstance(dataset, TensorDataset):
+        return digest(dataset.tensors)
+    if isinstance(dataset, torch.Tensor):
+        return digest([dataset])
+    return len(dataset) if isinstance(dataset, Sized) else None
 
 
 def _as_array(leaf: Any) -> Any:
@@ -64,6 +90,7 @@ def _shard_loader(loader: Any) -> Any:
         return DataLoader(own, loader.batch_size, drop_last=loader.drop_last, **options)
     if loader.batch_sampler is None:
         raise UsageError("This loader has batch_size=None. Give its dataset to hvdnb.shard.")
+    _check_same_on_all_ranks(loader.dataset)
     return DataLoader(loader.dataset, batch_sampler=OwnBatches(loader.batch_sampler), **options)
 
 

@@ -32,7 +32,8 @@ class Steps:
     # What the drift guard advises.
     drift_without_averaging = "Wrap the model in DistributedDataParallel."
     drift_despite_averaging = (
-        "Call the DDP wrapper and not the model inside it, with one learning rate on all ranks."
+        "Call the DDP wrapper and not the model inside it, keep every trained parameter inside the "
+        "wrapper, and use one learning rate on all ranks."
     )
 
     def __init__(self) -> None:
@@ -90,6 +91,8 @@ class Steps:
         for module in filter(is_fsdp, modules):
             if module._get_fsdp_state()._is_root:
                 module.reset_iter_state()
+            if clears_gradients:
+                _clear_accumulated(module._get_fsdp_state())
         return clears_gradients and _clear_gradients(modules)
 
     def _as_a_whole(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -132,6 +135,15 @@ class Steps:
         wrapper = self.wrapper_of(parameters)
         # Under `Join`, a rank that has run out of data takes no more steps.
         return [] if wrapper is None or wrapper._join_config.enable else [wrapper.process_group]
+
+
+def _clear_accumulated(state: Any) -> None:
+    """FSDP holds what it has not yet reduced beside the module's parameters."""
+    for group in state._fsdp_param_groups:
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if (whole := getattr(parameter, "_unsharded_param", None)) is not None:
+                whole.grad = None
 
 
 def _clear_gradients(modules: list[Any]) -> bool:

@@ -111,7 +111,7 @@ class Sweep:
 
     def _outputs(self) -> dict[str, Any]:
         """A missing one does not cost the others."""
-        values = {}
+        values: dict[str, Any] = {}
         for name in self._request.outputs:
             try:
                 values |= variables.pick(self._shell.namespace, [name], "in the trial", "")
