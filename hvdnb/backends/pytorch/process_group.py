@@ -1,6 +1,7 @@
 """The process group that `torch.distributed`, DDP and FSDP use on a worker."""
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -157,6 +158,9 @@ class Group(dist.ProcessGroup):
         return NAME
 
     # torch keeps these in a native back end, which this group does not have.
+
+    def _get_backend(self, device: Any) -> Any:
+        return SimpleNamespace(supports_coalescing=False, supports_splitting=False)
 
     def setGroupName(self, name: str) -> None:
         self._name = name
