@@ -1,7 +1,9 @@
 """Eight equal trials on one worker and on two, and what a trial and the watch for NaN cost."""
 
 import argparse
+import io
 import time
+from contextlib import redirect_stdout
 from statistics import median
 
 from kernel import ratio
@@ -32,7 +34,8 @@ timeit.timeit(lambda: watch.check(logs, 1, 1), number=100_000) * 10"""
 def sweep(cluster: hvdnb.Cluster, function: str, trials: int) -> tuple[float, float]:
     """The seconds of the whole sweep, and the sum of those that its trials have measured."""
     began = time.perf_counter()
-    records = cluster.sweep(eval(f"lambda n: {function}", {}), {"n": range(trials)})
+    with redirect_stdout(io.StringIO()):
+        records = cluster.sweep(eval(f"lambda n: {function}", {}), {"n": range(trials)})
     assert not [record.error for record in records if record.error]
     return time.perf_counter() - began, sum(record.result for record in records)
 
