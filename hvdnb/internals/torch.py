@@ -22,7 +22,8 @@ TORCH = Library(
     private_names={
         "torch._C._distributed_c10d": "_create_work_from_future",
         "torch.distributed.ProcessGroup": (
-            "_allgather_base _reduce_scatter_base _get_backend _register_backend _set_default_backend"
+            "_allgather_base _reduce_scatter_base _get_backend _register_backend "
+            "_set_default_backend"
         ),
         "torch.distributed.distributed_c10d": "_World _world",
         "torch.distributed.Work": "_source_rank",
