@@ -56,7 +56,7 @@ def large_job():
     placements = [Placement(r, f"h{r // 8}", r % 8, [r % 8], 0, str(r % 8), 1) for r in range(256)]
     ranks = SimpleNamespace(size=256, placements=placements, backlog=[], check_alive=lambda: None)
     ranks.record = SimpleNamespace(state=lambda: SimpleNamespace(is_rescuing=False))
-    job = Job(ranks, "id", range(256))
+    job = Job(ranks, "id", range(256)).start()
     job.read_usage = dict
     job.tell = lambda rank, event: ranks.listener("id", rank, event)
     yield job

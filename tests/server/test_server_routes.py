@@ -18,6 +18,7 @@ from hvdnb.protocol.endings import END_FILE
 
 SECRET = "hunter2-hunter2"
 REQUESTS = [
+    ("GET", "runs"),
     ("GET", "clusters"),
     ("GET", "clusters/{}/logs/launcher"),
     ("POST", "clusters/{}/interrupt"),

@@ -29,8 +29,8 @@ def test_every_part_of_the_abi_changes_the_key():
     )
     changes = [
         {},
-        {"tensorflow": replace(base.tensorflow, distributions=["tensorflow-9.0"])},
-        {"tensorflow": replace(base.tensorflow, library_size=1)},
+        {"framework": replace(base.framework, distributions=["tensorflow-9.0"])},
+        {"framework": replace(base.framework, library_size=1)},
         {"mpi": replace(base.mpi, flavour="mpich")},
         {"mpi": replace(base.mpi, version="4.1.4")},
         {"cuda": cuda},

@@ -198,7 +198,7 @@ class Scaled(keras.Model):
 scaled = Scaled(10.0); scaled(tf.ones((1, 2)));
 """)
     assert cluster.pull("scaled").scale == 10.0
-    monkeypatch.setattr(cluster._runner, "_same_keras", False)  # Then it travels as it is saved.
+    monkeypatch.setattr(cluster._runner, "same_keras", False)  # Then it travels as it is saved.
     with pytest.raises(hvdnb.UsageError, match=r"get_config.*get_weights"):
         cluster.pull("scaled")
 
