@@ -185,7 +185,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId, int) {
   usleep(1000 * init_ms);
   *comm = new ncclComm;
   (*comm)->size = size;
-  MPI_Comm_dup(MPI_COMM_WORLD, &(*comm)->ranks);
+  MPI_Comm_dup(size == 1 ? MPI_COMM_SELF : MPI_COMM_WORLD, &(*comm)->ranks);
   ++inits;
   return ncclSuccess;
 }

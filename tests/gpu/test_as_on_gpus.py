@@ -126,6 +126,7 @@ def test_a_horovod_without_nccl_is_named_with_its_cost():
         assert cluster.run(cell) == ["0", "1"]
 
 
+@pytest.mark.long
 def test_the_doctors_trials_pass_on_cpus_and_say_that_no_gpu_computed(cluster):
     first, *others = trials(cluster)
     assert first.status == "problem" and "2 workers compute on CPUs" in first.detail

@@ -109,6 +109,7 @@ def test_a_timeline_tells_computing_from_waiting(kernel, folder):
 
 @pytest.mark.timeout(600)
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_scaling_study_leaves_the_running_workers_alone(kernel):
     listed = kernel.ok("%hvd list").text
     kernel.ok("import numpy as np; rows = np.ones((400, 4), 'f')")

@@ -51,6 +51,7 @@ def submitted(slurm, hosts, file):
         slurm.run("scancel", job, check=False)
 
 
+@pytest.mark.long
 def test_the_sbatch_file_gives_the_notebooks_weights(hosts, slurm, folder, local_weights):
     cells = [cell for cell in nbformat.read(QUICKSTART, 4).cells if cell.cell_type == "code"]
     keep = "%%hvd -r 1 -o weights\nimport socket\nweights = [socket.gethostname(), *model.get_weights()]"

@@ -18,6 +18,7 @@ def start(notebook, sandbox, ssh):
     notebook.assert_faults_are_survived()
 
 
+@pytest.mark.long
 def test_mpich(notebook, hosts, ssh):
     sandbox = mpich_sandbox(hosts.shared / "mpich")
     start(notebook, sandbox, ssh)

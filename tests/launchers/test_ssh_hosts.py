@@ -52,6 +52,7 @@ def test_the_quickstart_faults_and_a_death(notebook, ssh, local_weights):
     notebook.assert_model_is_back()
 
 
+@pytest.mark.long
 def test_a_late_host_is_placed_in_its_own_cpuset_and_named_when_lost(notebook, hosts, ssh):
     hosts.stop_sshd("node2")
     threading.Timer(3, hosts.start_sshd, ["node2", [1]]).start()

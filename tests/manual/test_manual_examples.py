@@ -165,6 +165,7 @@ def test_the_pod_template_reaches_the_manifest(kernel):
     assert "secretRef" in kernel.ok("%hvd start --image a --pod-template pod.yaml --dry-run").text
 
 
+@pytest.mark.long
 def test_the_exported_script(tmp_path):
     (script,) = examples(ROOT / "docs/batch.md", "python")
     data = "x, y = [[0.0], [1.0]] * 8, [0.0, 2.0] * 8"

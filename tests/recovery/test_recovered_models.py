@@ -136,6 +136,7 @@ model.save({str(tmp_path / "model.keras")!r})
     assert workers.run(f"len(keras.saving.load_model({str(tmp_path / 'model.keras')!r}).layers)")
 
 
+@pytest.mark.long
 def test_a_loop_of_ones_own_comes_back_at_its_last_whole_step(workers, tmp_path):
     expected = die_in(workers, LOOP, 1, tmp_path)
     assert_all_equal(workers.run("state(model, optimizer)"), expected)

@@ -128,7 +128,9 @@ def test_keras_2_fits_under_the_strategy(legacy):
     found = legacy.run("""
 with strategy.scope():
     model = build(keras.optimizers.SGD(0.1, momentum=0.9))
-model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(16), verbose=0)
+# At this pace, rank 0 reports its progress more often than rank 1.
+slow = keras.callbacks.LambdaCallback(on_batch_begin=lambda batch, logs: __import__("time").sleep(0.3))
+model.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(16), callbacks=[slow])
 model.get_weights()
 """)
     assert_replicas(found, alone().get_weights())

@@ -111,6 +111,9 @@ class _Progress(keras.callbacks.Callback):
         elif (reporter.due or reporter.step == reporter.steps) and self.model.metrics:
             # The mean of the loss is the only place where Keras counts the samples.
             count = getattr(self.model.metrics[0], "count", None)
+            if isinstance(count, tf.distribute.DistributedValues):
+                # Reading the whole is a collective, and the ranks report at different steps.
+                count = tf.add_n(self.model.distribute_strategy.experimental_local_results(count))
             reporter.samples = self._earlier_samples + (0 if count is None else int(count.numpy()))
         if self._title == "fit":
             reporter.loss_watch.check(logs or {}, reporter.epoch, reporter.step)
