@@ -59,7 +59,8 @@ def test_the_frames_of_an_error_are_freed_before_the_next_cell(kernel):
 
 @pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.set_trace()"])
 def test_all_ranks_step_together_through_a_collective(kernel, stop):
-    said = kernel.ok(BREAKPOINT.format(stop), ["all value", "n", "p total", "all total", "c"])
+    steps = ["n"] * (2 if sys.version_info >= (3, 13) else 1)  # It stops a line earlier.
+    said = kernel.ok(BREAKPOINT.format(stop), ["all value", *steps, "p total", "all total", "c"])
     assert "Stopped on ranks 0-1" in said.text and "rank 0: 10\nrank 1: 20\n" in said.text
     assert "-> return total\n30\nranks 0-1: 30\ntotal 30\n" in said.text
 
