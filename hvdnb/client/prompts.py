@@ -40,7 +40,7 @@ class Prompts:
         self._awaited_until: float | None = float("inf") if self._is_post_mortem else None
         self._shown: Asking | None = None
         self._last_command = ""
-        self._has_explained = self._is_leaving = False
+        self._has_explained = self._is_leaving = self._has_quit = False
         # Each rank's n-th `input()` with the same prompt gets the same answer.
         self._answers: dict[tuple[int, str], str | None] = {}
         self._inputs: Counter[int] = Counter()
@@ -53,7 +53,7 @@ class Prompts:
     def serve(self) -> None:
         """Blocks while the user types."""
         job = self._job
-        if not job.questions or job.interrupts or job.failures or job.stalls:
+        if not job.questions or self._has_quit or job.interrupts or job.failures or job.stalls:
             return
         try:
             for rank, question in job.questions.items():
@@ -153,7 +153,7 @@ class Prompts:
             self._is_leaving = True
         else:
             self._job.interrupt()
-            self._awaited, self._awaited_until = {-1}, float("inf")
+            self._has_quit = True
 
     def _read(self, prompt: str, is_secret: bool = False) -> str | None:
         """None where nobody can answer."""
