@@ -22,11 +22,16 @@ class _Hints:
         if isinstance(error, UsageError) and "function `%%hvd` not found" in str(error):
             return "%%hvd has to be the cell's very first line, above any comment."
         name = error.name if isinstance(error, NameError) else None
+        if name == "hvdnb":
+            return (
+                "for hvdnb.current(), hvdnb.runs() or hvdnb.Cluster, run `import hvdnb` first. "
+                "For hvdnb.fit and the other functions of the workers, make %%hvd the first line."
+            )
         if name and self._is_on_workers(name):
             fetch = f" To use its value here, run `%hvd pull {name}`."
             return (
                 f"{name} is defined on the workers, not in the notebook. To run this cell there, "
-                "make %%hvd its first line." + ("" if name in ("hvd", "hvdnb") else fetch)
+                "make %%hvd its first line." + ("" if name == "hvd" else fetch)
             )
         return None
 

@@ -76,6 +76,7 @@ class Debugger:
         """In this rank's frame of that function, or else in the user's innermost."""
         frames = [frame for frame in self._frames() if is_users(frame) or place_of(frame) == place]
         frame = next((each for each in frames[::-1] if place_of(each) == place), None)
+        is_elsewhere = frame is None
         frame = frame or (frames[-1] if frames else None)
         if frame:
             namespace = frame.f_globals | dict(self._locals_of(frame))
@@ -83,6 +84,8 @@ class Debugger:
             text = repr(eval(expression, namespace))
         except BaseException as error:
             text = stacks.summary(error)
+            if is_elsewhere and isinstance(error, NameError):
+                text += " (this rank is not at that place)"
         return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
 
     def _frames(self) -> list[FrameType]:
