@@ -1,4 +1,4 @@
-"""The soak for PyTorch: `PYTHONPATH=tests python tests/pytorch/soak_torch.py [CELLS]`."""
+"""The soak for PyTorch: `PYTHONPATH=tests python tests/pytorch/soak_torch.py [CELLS [RANKS]]`."""
 
 import faulthandler
 import random
@@ -52,7 +52,7 @@ def soak(cluster, cells, seed=0):
     """Returns the longest wait for the prompt, by the kind of fault."""
     dice, longest = random.Random(seed), Counter()
     cluster.run(SETUP)
-    held = cluster.run(HELD)
+    held = [cluster.run(HELD)]
     for number in range(cells):
         kind, source, words = draw(dice, cluster.size)
         delay = dice.uniform(0.05, 0.4) if "interrupt" in kind else None
@@ -63,13 +63,18 @@ def soak(cluster, cells, seed=0):
         assert_healthy(cluster)
         assert len(set(cluster.run(STEPS))) == 1, context
         longest[kind] = max(longest[kind], seconds)
-    assert cluster.run(HELD) == held
+        if number in (cells // 10, cells - 1):
+            held.append(cluster.run(HELD))
+    print("Threads and descriptors at the start, after a tenth and at the end:", *held, sep="\n  ")
+    # The first cells open a few things for good.
+    for early, late in zip(held[1], held[2], strict=True):
+        assert late[0] <= early[0] and late[1] <= early[1], held
     return longest
 
 
 if __name__ == "__main__":
     count = int(sys.argv[1]) if sys.argv[1:] else 500
-    for workers in 2, 4:
+    for workers in list(map(int, sys.argv[2:])) or (2, 4):
         faulthandler.dump_traceback_later(5 * count + HANG_SECONDS, exit=True)
         with hvdnb.Cluster(workers=workers, framework="torch") as started:
             waits = soak(started, count)
