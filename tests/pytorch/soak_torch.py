@@ -52,7 +52,9 @@ def soak(cluster, cells, seed=0):
     """Returns the longest wait for the prompt, by the kind of fault."""
     dice, longest = random.Random(seed), Counter()
     cluster.run(SETUP)
-    held = [cluster.run(HELD)]
+    # A worker's thread opens a socket when it first sends an event: of output, or of a stall.
+    run_cell(cluster, "print(r); time.sleep(0.3); r or dist.barrier()", None)
+    held = cluster.run(HELD)
     for number in range(cells):
         kind, source, words = draw(dice, cluster.size)
         delay = dice.uniform(0.05, 0.4) if "interrupt" in kind else None
@@ -63,12 +65,7 @@ def soak(cluster, cells, seed=0):
         assert_healthy(cluster)
         assert len(set(cluster.run(STEPS))) == 1, context
         longest[kind] = max(longest[kind], seconds)
-        if number in (cells // 10, cells - 1):
-            held.append(cluster.run(HELD))
-    print("Threads and descriptors at the start, after a tenth and at the end:", *held, sep="\n  ")
-    # The first cells open a few things for good.
-    for early, late in zip(held[1], held[2], strict=True):
-        assert late[0] <= early[0] and late[1] <= early[1], held
+    assert (now := cluster.run(HELD)) == held, (held, now)
     return longest
 
 
