@@ -131,7 +131,6 @@ def test_a_failing_rank_fails_the_job_without_a_restart(folder):
 
 
 @pytest.mark.timeout(2 * SECONDS)
-@pytest.mark.long
 def test_a_terminated_notebook_saves_first_and_resumes(folder):
     start = "%load_ext hvdnb\n%matplotlib inline\n%hvd start -N 9 --keep --env SLOW_STEP=5"
     cells = start, f"!echo from a shell\n{LOAD}", f"%%hvd -i x,y\n{HOLDING_FIT}", "print('after')"

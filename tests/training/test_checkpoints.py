@@ -50,7 +50,6 @@ def train(folder, every="3 steps", fail=None, kind="arrays", size=4, plain=False
     return model.get_weights(), history.history
 
 
-@pytest.mark.long
 def test_a_killed_worker_then_restart_and_the_same_cell(cluster, tmp_path, capsys):
     expected = cluster.run(train, None)[0]
     with pytest.raises(ClusterError, match="SIGKILL"):
@@ -105,7 +104,6 @@ def test_epochs_of_fixed_steps_resume_at_the_end_of_the_data(cluster, tmp_path):
     assert_replicas(cluster.run(fit, 3, checkpoint=tmp_path), cluster.run(fit, 3)[0])
 
 
-@pytest.mark.long
 def test_other_workers_resume_from_a_folder_that_only_rank_0_sees(clusters, tmp_path):
     expected = clusters(2).run(train, None, size=6, plain=True)[0]
     with pytest.raises(CellError):
