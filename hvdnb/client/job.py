@@ -53,8 +53,6 @@ class Job(JobReport):
         self.when_over: Callable[[], None] = lambda: None
         self.replies: list[Future[Done]] = []
         self.done = threading.Event()
-        # Of the ranks that wait for an answer. Replaced, never changed.
-        self.questions: dict[int, Asking] = {}
         self._last_questions: dict[int, int] = {}
         self._connection = connection
         self._inbox: queue.SimpleQueue[tuple[int, Event] | None] = queue.SimpleQueue()

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING
 from hvdnb.client.not_finite import NotFiniteLosses
 from hvdnb.client.tasks import Task
 from hvdnb.errors import ClusterError
-from hvdnb.protocol.events import Event, Failed, Finished, NotFinite, Progress, Stalled, WaitingFor
+from hvdnb.protocol.events import (
+    Asking,
+    Event,
+    Failed,
+    Finished,
+    NotFinite,
+    Progress,
+    Stalled,
+    WaitingFor,
+)
 
 if TYPE_CHECKING:
     from hvdnb.client.sweep.trial import Trial
@@ -25,6 +34,8 @@ class JobReport:
         self.losses = NotFiniteLosses(len(self.ranks))
         # Only a sweep has these. Replaced, never changed.
         self.trials: Sequence[Trial] = ()
+        # Of the ranks that wait for an answer. Replaced, never changed.
+        self.questions: dict[int, Asking] = {}
         self.waited_for: list[int] = []
         self.failures: dict[int, Failed] = {}
         self.stalls: dict[int, str | None] = {}

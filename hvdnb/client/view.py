@@ -101,7 +101,7 @@ class TextView:
     def print_progress(self, job: JobReport, final: bool) -> None:
         if job.waited_for != self._waited_for:
             self._waited_for = job.waited_for
-            if job.waited_for and not getattr(job, "questions", None):
+            if job.waited_for and not job.questions:
                 print(f"hvdnb: waiting for {name_ranks(job.waited_for)}", file=sys.stderr)
         due = time.monotonic() > self._progress_at + _PROGRESS_SECONDS
         for number, task in job.tasks.items():

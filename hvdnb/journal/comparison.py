@@ -85,14 +85,19 @@ def source_changes(entries: Sequence[Entry]) -> list[str]:
     return lines
 
 
+def find_cell(journal: Journal, id: int) -> Run:
+    if id in journal.ids() and (run := journal.read(id)):
+        return run
+    raise UsageError(f"This folder's journal has no cell {id}. `%hvd history` lists the ids.")
+
+
 def _find(journal: Journal, id: str) -> list[Entry]:
     if not (match := re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", id)):
         raise UsageError(
             f"{id!r} is not an id. Give a number from `%hvd history`, or 12.3 for its trial 3."
         )
     cell = int(match[1])
-    if not (cell in journal.ids() and (run := journal.read(cell))):
-        raise UsageError(f"This folder's journal has no cell {cell}. `%hvd history` lists the ids.")
+    run = find_cell(journal, cell)
     if match[2] is None:
         return entries_of(run)
     for trial in run.trials:

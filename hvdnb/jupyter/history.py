@@ -10,7 +10,7 @@ from IPython.display import display
 from hvdnb.client.view import TextView
 from hvdnb.config.values import count_of, format_duration, format_table
 from hvdnb.errors import UsageError
-from hvdnb.journal.comparison import entries_of
+from hvdnb.journal.comparison import entries_of, find_cell
 from hvdnb.journal.records import mention
 from hvdnb.journal.run import Line, Run
 from hvdnb.journal.store import Journal, Unreadable
@@ -99,9 +99,7 @@ def _find(id: int | None) -> Run:
             raise skipped[0] if skipped else UsageError(f"{_NOTHING_YET} Run one first.")
         mention(skipped)
         return run
-    if id in journal.ids() and (run := journal.read(id)):
-        return run
-    raise UsageError(f"This folder's journal has no cell {id}. `%hvd history` lists the ids.")
+    return find_cell(journal, id)
 
 
 def _row(run: Run) -> tuple[object, ...]:

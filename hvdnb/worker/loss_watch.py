@@ -6,6 +6,7 @@ from typing import Any
 
 from hvdnb.protocol.events import NotFinite
 from hvdnb.worker.context import worker
+from hvdnb.worker.scalars import as_float
 
 
 class LossWatch:
@@ -21,11 +22,8 @@ class LossWatch:
     ) -> None:
         if not self._is_on or (loss := logs.get("loss")) is None:
             return
-        try:
-            value = float(loss.detach() if hasattr(loss, "detach") else loss)
-        except (TypeError, ValueError, RuntimeError):  # Not one number.
+        if (value := as_float(loss)) is None:
             self._is_on = False
-            return
-        if not math.isfinite(value):
+        elif not math.isfinite(value):
             self._is_on, self.has_fired = False, True
             worker().publish(NotFinite(self._task, epoch, step, str(value), explain()))

@@ -3,13 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hvdnb.config.values import count_of
 from hvdnb.protocol.events import MOST_METRICS, Progress
 from hvdnb.worker.context import worker
 from hvdnb.worker.loss_watch import LossWatch
+from hvdnb.worker.scalars import as_float
 
 _REPORT_SECONDS = 0.25
 # From all ranks together, whatever their number.
@@ -122,8 +122,4 @@ class Reporter:
 
 
 def _numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {}
-    for name, value in logs.items():
-        with suppress(TypeError, ValueError, RuntimeError):
-            numbers[str(name)] = float(value.detach() if hasattr(value, "detach") else value)
-    return numbers
+    return {str(name): n for name, value in logs.items() if (n := as_float(value)) is not None}

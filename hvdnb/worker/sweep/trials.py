@@ -3,7 +3,7 @@
 import gc
 import numbers
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from hvdnb import serialization
@@ -16,6 +16,7 @@ from hvdnb.worker.context import SweepTrial, note, worker
 from hvdnb.worker.interrupts import call_user_code
 from hvdnb.worker.pushed_code import PushedCode
 from hvdnb.worker.questions import Questions
+from hvdnb.worker.scalars import as_float
 from hvdnb.worker.shell import Shell
 from hvdnb.worker.sweep import isolation
 from hvdnb.worker.sweep.cell_names import CellNames
@@ -140,7 +141,6 @@ def _in_short(value: Any) -> str:
 def _scalar(value: Any) -> str:
     if isinstance(value, str | numbers.Integral):
         return str(value)
-    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-        with suppress(TypeError, ValueError, RuntimeError):
-            return f"{float(value.detach() if hasattr(value, 'detach') else value):.4g}"
-    return ""
+    is_one = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    number = as_float(value) if is_one else None
+    return "" if number is None else f"{number:.4g}"
