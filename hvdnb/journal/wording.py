@@ -15,7 +15,8 @@ def telling_first(metrics: Iterable[str]) -> list[str]:
 
 
 def as_number(value: float | None) -> str:
-    return "nan" if value is None else f"{value:.4g}"
+    """The journal is JSON, so it stores both NaN and infinity as None."""
+    return "nan/inf" if value is None else f"{value:.4g}"
 
 
 def main_results(run: Run) -> str:

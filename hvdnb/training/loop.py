@@ -194,9 +194,11 @@ class FitLoop:
             replicas.average_statistics(model, self._stepper.rows > 0)
         logs |= self._validate(logs)
         saves = any(isinstance(each, keras.callbacks.ModelCheckpoint) for each in self._callbacks)
-        with self._shards.whole(saves):
-            self._hooks.on_epoch_end(state.epoch, logs)
-        self._reporter.end_epoch(logs)
+        try:
+            with self._shards.whole(saves):
+                self._hooks.on_epoch_end(state.epoch, logs)
+        finally:  # A callback prunes a trial by raising, and this epoch is the reason.
+            self._reporter.end_epoch(logs)
         if self._plan.verbose == 2:
             values = "  ".join(f"{k} {v:.4g}" for k, v in logs.items() if isinstance(v, float))
             print(f"Epoch {state.epoch + 1}/{self._plan.epochs}  {values}")

@@ -69,6 +69,7 @@ class Reporter:
         self.epoch, self.step, self._earlier_steps = epoch, 0, self._earlier_steps + self.step
 
     def end_epoch(self, logs: Mapping[str, Any] | None) -> None:
+        self.loss_watch.check_validation(logs or {}, self.epoch)
         if recording := self._worker.recording:
             recording.add_phase(f"epoch {self.epoch}", self._epoch_began)
         if self.due or self._worker.rank == 0:

@@ -68,7 +68,7 @@ found = int(traced()), keras.layers.Dense(1).compute_dtype
 keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]).save_weights("{tmp_path}/a.weights.h5")"""
     outputs = {}
     sweep_cell(
-        cluster,
+        cluster._session,
         Cell(
             source, "Cell", outputs=["found"], deliver=outputs.update, sweep={"rate": [0, 1, 2, 3]}
         ),
@@ -103,6 +103,29 @@ def test_the_first_loss_that_is_not_finite_is_named_once(cluster, program, said,
     assert text.count("the loss became") == 1 and re.search(said, text, re.DOTALL | re.MULTILINE), (
         text
     )
+
+
+def test_a_validation_loss_that_is_not_finite_is_named_once(cluster, capsys):
+    cluster.run(f"{DATA}x[60] = np.nan; hvdnb.fit(model, x, y, 8, 3, validation_split=0.25); None")
+    assert re.findall(r"the .*loss became .*?,", capsys.readouterr().err) == [
+        "the validation loss became NaN in epoch 1,"
+    ]
+
+
+def test_a_pruned_trial_keeps_the_epoch_that_it_was_pruned_for(cluster):
+    def trial(last):
+        import optuna
+
+        def prune(epoch, logs):
+            if epoch == last:
+                raise optuna.TrialPruned
+
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        hvdnb.fit(model, X, Y, epochs=9, callbacks=[keras.callbacks.LambdaCallback(None, prune)])
+
+    (record,) = cluster.sweep(trial, {"last": [1]})
+    assert (record.status, len(record.history["loss"])) == ("pruned", 2)
 
 
 def test_weights_that_are_ruined_behind_a_finite_loss_are_named(cluster, capsys):
