@@ -19,7 +19,7 @@ SETTINGS = {
 }
 
 
-def start_lab_server(folder):
+def start_lab_server(folder, *options):
     for plugin, values in SETTINGS.items():
         path = folder / "settings" / f"{plugin.replace(':', '/')}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,6 +33,7 @@ def start_lab_server(folder):
         "--LabApp.extension_manager=readonly",
         "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        *options,
     )
 
 
@@ -113,6 +114,14 @@ class Lab:
         prompt = self.cell(index).locator(".jp-InputPrompt")
         expect(prompt).to_have_text(re.compile(r"\[\d+\]"), timeout=SLOW_MS)
         return self.output(index)
+
+    def answer(self, index, line, shown):
+        """Types a line into the cell's input box, and waits for the text that follows."""
+        box = self.output(index).locator("input.jp-Stdin-input")
+        expect(box).to_have_count(1)  # The last one stays for a moment.
+        box.fill(line)
+        box.press("Enter")
+        expect(self.output(index)).to_contain_text(shown)
 
     def run(self, source):
         """Adds a cell and runs it to its end. Returns its output area."""

@@ -32,13 +32,8 @@ def test_a_shape_error_is_inspected_fixed_and_run_on(notebook):
     lab = notebook
     expect(lab.run(STEP.format("3 + hvd.rank()"))).to_contain_text("rank 1 failed")
     lab.start_cell(cell := lab.add_cell("%hvd debug"))
-    output = lab.output(cell)
-    for line, shown in ("all batch.shape", "rank 1: (4, 4)"), ("q", "(Pdb rank 1)"):
-        box = output.locator("input.jp-Stdin-input")
-        expect(box).to_have_count(1)  # The last one stays for a moment.
-        box.fill(line)
-        box.press("Enter")
-        expect(output).to_contain_text(shown)
+    lab.answer(cell, "all batch.shape", "rank 1: (4, 4)")
+    lab.answer(cell, "q", "(Pdb rank 1)")
     lab.screenshot("debug", lab.await_cell(cell))
     expect(lab.run(STEP.format("3"))).to_contain_text("[(4, 2), (4, 2)]")
 

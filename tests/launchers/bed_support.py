@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shlex
 from pathlib import Path
 
 import nbformat
@@ -16,6 +17,11 @@ AWKWARD = """it's "a" $HOME; `x`, 100%"""
 
 def host_folders():
     return set(Path("/tmp").glob("hvdnb-*/workers.json"))
+
+
+def container_options(image, *more):
+    words = ["--container", image, "--container-args", " ".join(["--userns", *more])]
+    return shlex.join(map(str, words))
 
 
 class Notebook(Kernel):

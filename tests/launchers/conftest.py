@@ -1,10 +1,13 @@
 import os
 import shlex
 import shutil
+import sys
 
 import pytest
-from bed_support import Notebook
+import stand_in_pbs
+from bed_support import Notebook, container_options
 from sandbox import require
+from support import eventually
 from testbed.apptainer import apptainer_bin, build_image
 from testbed.hosts import Hosts
 from testbed.kubernetes import Kubernetes, has_cgroups_v1, kubernetes_bin
@@ -59,6 +62,45 @@ def notebook(login):
     yield login
     login.ok("%hvd stop")
     login.assert_nothing_is_left()
+
+
+@pytest.fixture(scope="session")
+def pbs_login(hosts, slurm):
+    variables = stand_in_pbs.install(hosts.shared / "pbs", hosts.ssh_args)
+    state = str(hosts.shared / "it's a $state")
+    notebook = Notebook(hosts, slurm, XDG_STATE_HOME=state, **variables)
+    notebook.jobs = lambda: stand_in_pbs.unfinished(hosts.shared / "pbs")
+    yield notebook
+    notebook.close()
+
+
+@pytest.fixture
+def pbs(pbs_login):
+    yield pbs_login
+    pbs_login.ok("%hvd stop")
+    pbs_login.assert_nothing_is_left(5)
+    assert eventually(lambda: not pbs_login.jobs(), 3)
+
+
+@pytest.fixture
+def launched(launcher, request, ssh):
+    """A notebook, and the start line that gives it two workers on two hosts, or in two pods."""
+    notebook = request.getfixturevalue("pbs" if launcher == "pbs" else "notebook")
+    notebook.ok("earlier = dict(os.environ)")
+    options = f"-H node1,node2 {ssh}"
+    if launcher == "slurm":
+        options = "-N 2"
+    elif launcher == "pbs":
+        options = "-N 2 --queue workq"
+    elif launcher == "apptainer":
+        image = request.getfixturevalue("image")
+        options += f" {container_options(image)} --mount {shlex.quote(sys.prefix)}"
+    elif launcher == "kubernetes":
+        kubernetes = request.getfixturevalue("kubernetes")
+        notebook.ok(f"os.environ.update({kubernetes.environment!r})")
+        options = kubernetes.start_options
+    yield notebook, f"%hvd start -n 2 {options}"
+    notebook.ok("%hvd stop\nos.environ.clear(); os.environ.update(earlier)")
 
 
 @pytest.fixture(scope="session")

@@ -4,19 +4,14 @@ import shlex
 import sys
 
 import pytest
-from bed_support import AWKWARD, assert_same_weights
+from bed_support import AWKWARD, assert_same_weights, container_options
 
 pytestmark = pytest.mark.system
 
 
-def options(image, *more):
-    words = ["--container", image, "--container-args", " ".join(["--userns", *more])]
-    return shlex.join(map(str, words))
-
-
 def test_the_quickstart_in_containers_on_two_hosts(notebook, image, ssh, local_weights):
     mounts = f"--mount {shlex.quote(sys.prefix)} --mount .:/data:ro"
-    line = f"%hvd start -H node1,node2 -n 2 {ssh} {options(image)} {mounts} --env LD_LIBRARY_PATH"
+    line = f"%hvd start -H node1,node2 -n 2 {ssh} {container_options(image)} {mounts} --env LD_LIBRARY_PATH"
     notebook.ok(f"os.environ['LD_LIBRARY_PATH'] = {AWKWARD!r}")
     weights = notebook.quickstart(line)
     notebook.ok("del os.environ['LD_LIBRARY_PATH']")
@@ -31,7 +26,7 @@ def test_the_quickstart_in_containers_on_two_hosts(notebook, image, ssh, local_w
 
 
 def test_a_container_that_drops_the_environment_is_refused(notebook, image):
-    line = f"%hvd start -n 2 {options(image, '--cleanenv')} --python {shlex.quote(sys.executable)}"
+    line = f"%hvd start -n 2 {container_options(image, '--cleanenv')} --python {shlex.quote(sys.executable)}"
     error = notebook.run(line).error
     assert all(word in error for word in ("rank 0 of 1", "mpiexec", "Open MPI", "--cleanenv")), (
         error
@@ -39,5 +34,5 @@ def test_a_container_that_drops_the_environment_is_refused(notebook, image):
 
 
 def test_an_image_without_hvdnb_is_refused_under_slurm(notebook, image):
-    error = notebook.run(f"%hvd start -N 1 -n 1 {options(image)}").error
+    error = notebook.run(f"%hvd start -N 1 -n 1 {container_options(image)}").error
     assert "node1: python3 cannot run hvdnb in" in error and "--mount" in error

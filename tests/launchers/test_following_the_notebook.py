@@ -82,15 +82,6 @@ def test_files_and_folders_trade_places_and_deletions_outlast_the_workers(notebo
     assert notebook.on_workers("import os; os.getcwd()") == [str(project / "below")]
 
 
-def test_a_breakpoint_and_a_sweep_on_a_second_host(notebook, ssh):
-    notebook.ok(f"%hvd start -H node1:1,node2:1 --framework none {ssh}")
-    cell = "%%hvd\nimport socket\nhost = socket.gethostname()\nif hvd.rank(): breakpoint()\nprint(hvd.allgather_object(host))"
-    said = notebook.ok(cell, ["all host", "host = 'typed'", "c"]).text
-    assert "rank 0: 'node1'\nrank 1: 'node2'\n['node1', 'typed']" in said
-    notebook.ok("%%hvd --sweep n=1,2 -o where\nwhere = socket.gethostname()")
-    assert notebook.value("where") == "['node1', 'node2']"
-
-
 def test_a_host_says_once_that_it_cannot_follow_to_a_folder(notebook, hosts, ssh):
     notebook.ok(f"%hvd start -H node1:1 --framework none {ssh}\n%hvd push os")
     folder = hosts.private / "unseen"

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import stand_in_pbs
-from bed_support import Notebook
 from support import eventually
 
 from hvdnb.config.spec import ClusterSpec
@@ -92,24 +91,6 @@ def test_qstat_is_read_across_its_folded_lines():
 def test_the_exit_status_says_why_a_job_ended(status, reason):
     ending = commands.read_status("1", {"job_state": "F", "Exit_status": status}).ending
     assert (ending and ending.reason) == reason
-
-
-@pytest.fixture(scope="module")
-def pbs_login(hosts, slurm):
-    variables = stand_in_pbs.install(hosts.shared / "pbs", hosts.ssh_args)
-    state = str(hosts.shared / "it's a $state")
-    notebook = Notebook(hosts, slurm, XDG_STATE_HOME=state, **variables)
-    notebook.jobs = lambda: stand_in_pbs.unfinished(hosts.shared / "pbs")
-    yield notebook
-    notebook.close()
-
-
-@pytest.fixture
-def pbs(pbs_login):
-    yield pbs_login
-    pbs_login.ok("%hvd stop")
-    pbs_login.assert_nothing_is_left(5)
-    assert eventually(lambda: not pbs_login.jobs(), 3)
 
 
 @pytest.mark.system
