@@ -32,7 +32,7 @@ def measure(notebook: Notebook, workers: int) -> dict[str, float]:
     before = cpu_seconds([kernel])
     start = notebook.seconds(f"%hvd start -n {workers} --gpus none")
     coordinator = psutil.Process(
-        notebook.run("", "hvdnb.current()._runner.connection.record.coordinator.pid")
+        notebook.run("", "hvdnb.current()._session.runner.connection.record.coordinator.pid")
     )
     family = coordinator.children(recursive=True)
     centre = [

@@ -104,7 +104,7 @@ def listening(cluster):
 
 
 def folder_of(cluster):
-    return cluster._runner.connection.record.folder
+    return cluster._session.runner.connection.record.folder
 
 
 @dataclass

@@ -13,6 +13,7 @@ from typing import Any
 from hvdnb.client.cluster import Cluster
 from hvdnb.client.job import Job
 from hvdnb.client.runner import Unresponsive
+from hvdnb.client.session import Session
 from hvdnb.config.batch_mode import BATCH_VARIABLE, SAVE_SECONDS
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import CellError, ClusterError, HvdnbError, Interrupted
@@ -22,42 +23,50 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _VERDICT_SECONDS = 30.0
 
 
-class BatchCluster(Cluster):
-    """Workers that nobody watches: they save when asked to stop, and are not replaced unasked."""
+class BatchSession(Session):
+    """Unwatched jobs: they save when asked to stop, and stuck workers are not replaced."""
 
-    has_run = _was_asked_to_stop = False
-
-    def __init__(self, spec: ClusterSpec) -> None:
-        spec = replace(spec, keep=False, idle_timeout=None, env=(*spec.env, f"{BATCH_VARIABLE}=1"))
-        super().__init__(**vars(spec))
+    _was_asked_to_stop = False
 
     def ask_to_stop(self) -> bool:
         """Whether a cell runs. Unlike `interrupt`, this sets no deadline that cuts a save short."""
-        runner, self._was_asked_to_stop = self._runner, True
+        runner, self._was_asked_to_stop = self.runner, True
         if not (runner and (job := runner.job) and not job.done.is_set()):
             return False
         runner.connection.send(range(self.size), Interrupt(job.id))
         return True
 
-    def _start(self) -> None:
-        super()._start()
-        self.has_run = True
-
-    def _follow(self, debugged_rank: int | None = None) -> Job:
-        runner = self._started()
+    def follow(self, debugged_rank: int | None = None) -> Job:
+        runner = self.started()
         job = runner.job
         try:
-            return runner.follow(self._make_view(), self._notebook_names, debugged_rank)
+            return runner.follow(self.make_view(), self.notebook_names, debugged_rank)
         except Unresponsive as stuck:  # A notebook would get new workers here.
             raise CellError(f"{stuck}, so the workers were ended.") from None
         except Interrupted:
             if job and not (job.interrupts or self._was_asked_to_stop):
                 # The ranks were signalled. If by a scheduler, the coordinator is about to say why.
                 give_up_at = time.monotonic() + _VERDICT_SECONDS
-                while self.running and time.monotonic() < give_up_at:
+                while self.is_running and time.monotonic() < give_up_at:
                     time.sleep(0.1)
                 runner.connection.check_alive()
             raise
+
+
+class BatchCluster(Cluster):
+    """Workers that end with their batch job."""
+
+    _session_class = BatchSession
+    _session: BatchSession
+    has_run = False
+
+    def __init__(self, spec: ClusterSpec) -> None:
+        spec = replace(spec, keep=False, idle_timeout=None, env=(*spec.env, f"{BATCH_VARIABLE}=1"))
+        super().__init__(**vars(spec))
+
+    def _start(self) -> None:
+        super()._start()
+        self.has_run = True
 
 
 class Attempts:
@@ -132,7 +141,7 @@ class Attempts:
 
     def _stop_job(self) -> None:
         with suppress(HvdnbError):
-            if any(cluster.ask_to_stop() for cluster in self._clusters):
+            if any(cluster._session.ask_to_stop() for cluster in self._clusters):
                 return
         os.kill(os.getpid(), signal.SIGALRM)
 

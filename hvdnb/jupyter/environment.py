@@ -26,11 +26,11 @@ def install(shell: InteractiveShell, is_running: Callable[[], bool]) -> None:
         shell.register_magic_function(_noting(original, is_running), "line", name)
 
 
-def for_new_cluster() -> Callable[[ClusterSpec], list[str]]:
+def for_new_cluster(spec: ClusterSpec) -> Callable[[], list[str]]:
     """Returns what tells the names that its workers are to be sent, in order."""
     earlier = list(_names)
 
-    def names(spec: ClusterSpec) -> list[str]:
+    def names() -> list[str]:
         # Only pods do not inherit the earlier ones, and --env wins over those.
         missed = [name for name in earlier if name not in spec.environment and spec.uses_kubernetes]
         return missed + _names[len(earlier) :]

@@ -9,16 +9,16 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from hvdnb.client.cell import Cell
-from hvdnb.client.cluster import Cluster
+from hvdnb.client.session import Session
 from hvdnb.errors import UsageError
 
 
-def run_on_both_sides(cell: Cell, cluster: Cluster, shell: InteractiveShell) -> None:
+def run_on_both_sides(cell: Cell, session: Session, shell: InteractiveShell) -> None:
     """The workers come first, so a cell that fails there leaves the notebook as it was."""
     code = _compile(cell.source, shell)
     pulled: dict[str, Any] = {}
     # What -o pulls is bound last, over the notebook's own value of that name.
-    cluster._run_cell(cell if cell.background else replace(cell, deliver=pulled.update))
+    session.run_cell(cell if cell.background else replace(cell, deliver=pulled.update))
     try:
         exec(code, shell.user_global_ns, shell.user_ns)
     except Exception as error:

@@ -65,7 +65,7 @@ def _last_cell() -> str:
 
 
 def _worker_names(start: str) -> list[str]:
-    return current()._names_starting_with(start)
+    return current()._session.names_starting_with(start)
 
 
 def _check_sweep_flags(arguments: argparse.Namespace) -> None:
@@ -116,7 +116,7 @@ class HvdMagics(Magics):
         self._find_kept_workers()
         inputs, outputs = variable_names(arguments.input), pulled_names(arguments.output)
         if not arguments.scale:
-            current()._collect_background()  # It may bind what -i names.
+            current()._session.collect_background()  # It may bind what -i names.
         late = LateOutputs(self.shell.user_ns, outputs)
         cell = Cell(
             source,
@@ -139,11 +139,11 @@ class HvdMagics(Magics):
             return
         try:
             if cell.sweep:
-                sweep_cell(current(), cell)
+                sweep_cell(current()._session, cell)
             elif arguments.local:
-                local.run_on_both_sides(cell, current(), self.shell)
+                local.run_on_both_sides(cell, current()._session, self.shell)
             else:
-                current()._run_cell(cell)
+                current()._session.run_cell(cell)
         finally:
             late.remember()  # By now, --local has made its own assignments.
 
@@ -169,7 +169,7 @@ class HvdMagics(Magics):
 
     def _values_to_send(self, words: list[str]) -> dict[str, Any]:
         names = variable_names(words)
-        current()._collect_background()  # It may bind one of them.
+        current()._session.collect_background()  # It may bind one of them.
         return self._values(names)
 
     def _view_class(self) -> type[TextView]:
@@ -180,9 +180,9 @@ class HvdMagics(Magics):
         return NotebookView
 
     def _adopt(self, cluster: Cluster) -> Cluster:
-        cluster._make_view = self._view_class()
-        cluster._notebook_names = self.shell.user_ns
-        cluster._notebook_variables = environment.for_new_cluster()
+        cluster._session.make_view = self._view_class()
+        cluster._session.notebook_names = self.shell.user_ns
+        cluster._session.notebook_variables = environment.for_new_cluster(cluster._spec)
         return cluster
 
     def _switch_to(self, cluster: Cluster) -> None:
@@ -276,7 +276,7 @@ class HvdMagics(Magics):
 
     def _pull(self, arguments: argparse.Namespace) -> None:
         names = pulled_names(arguments.names)
-        by_rank = current()._pull(names, None if arguments.all else arguments.rank)
+        by_rank = current()._session.pull(names, None if arguments.all else arguments.rank)
         lists = {name: [values[name] for values in by_rank] for name in names}
         self._bind(lists if arguments.all else by_rank[0])
 
@@ -297,14 +297,14 @@ class HvdMagics(Magics):
         run_doctor(arguments, _current)
 
     def _pip(self, arguments: argparse.Namespace) -> None:
-        environments = current()._run_pip([arguments.action, *arguments.arguments])
+        environments = current()._session.run_pip([arguments.action, *arguments.arguments])
         print(
             f"pip has run for {count_of(environments, 'environment')}. "
             "A package that the workers have already imported changes only with %hvd restart."
         )
 
     def _wait(self, _: argparse.Namespace) -> None:
-        if current()._has_job:
+        if current()._session.started().job:
             current().wait()
         else:
             print(f"{current().name} is running no cell of this notebook. {_last_cell()}".strip())
@@ -319,7 +319,7 @@ class HvdMagics(Magics):
         compare(arguments.ids, draws=hasattr(self.shell, "kernel"))
 
     def _debug(self, arguments: argparse.Namespace) -> None:
-        current()._debug(arguments.rank)
+        current()._session.debug(arguments.rank)
 
     def _interrupt(self, _: argparse.Namespace) -> None:
         current().interrupt()

@@ -32,7 +32,7 @@ def scale(
         workers = cluster._spec.workers or 1
         print(f"With {count_of(workers, 'worker')}:", flush=True)
         try:
-            return adopt(cluster).start()._run_cell(cell)
+            return adopt(cluster).start()._session.run_cell(cell)
         except CellError as error:
             if "NameError" not in str(error):
                 raise

@@ -20,7 +20,7 @@ def test_workers_are_pinned_with_matching_thread_pools(cluster):
         os.environ["MASTER_PORT"],
     )""")
     for placement, (masks, threads, place, port) in zip(
-        cluster._runner.connection.placements, found, strict=True
+        cluster._session.runner.connection.placements, found, strict=True
     ):
         assert (masks, threads) == ({frozenset(placement.cpus)}, placement.threads)
         assert place == [str(placement.rank), str(placement.rank), "2", "127.0.0.1"]
@@ -31,7 +31,7 @@ def test_openmp_and_memory_follow_the_cores(cluster):
     names = ("OMP_NUM_THREADS", "KMP_BLOCKTIME", "KMP_AFFINITY")
     settings = cluster.run(f"[os.environ[name] for name in {names}]")
     policies = cluster.run("open('/proc/self/numa_maps').readline().split()[1]")
-    for rank, placement in enumerate(cluster._runner.connection.placements):
+    for rank, placement in enumerate(cluster._session.runner.connection.placements):
         assert settings[rank] == [str(placement.threads), "1", "granularity=fine,compact,1,0"]
         nodes = {
             node.name
@@ -73,7 +73,7 @@ def test_scatter_and_gather_keep_the_order(clusters, rows):
 @pytest.mark.parametrize(("way", "rows"), [("push", 100_000), ("scatter", 25_000)])
 def test_an_array_leaves_the_notebook_once(clusters, monkeypatch, way, rows):
     cluster, array, sent = clusters(4), np.ones(100_000), []
-    link = cluster._runner.connection._link
+    link = cluster._session.runner.connection._link
     request = link.request
 
     def counting(engines, asked, buffers=()):
@@ -91,7 +91,7 @@ def test_a_large_push_goes_by_shared_memory_or_else_by_the_controller(
     cluster, monkeypatch, is_same_host
 ):
     array, sent = np.arange(7_000_001), []
-    link = cluster._runner.connection._link
+    link = cluster._session.runner.connection._link
     request = link.request
 
     def counting(engines, asked, buffers=()):

@@ -89,7 +89,7 @@ def test_only_a_client_with_the_key_is_heard_or_hears(cluster, key):
     try:
         listener, requests = connect(zmq.SUB, "iopub"), connect(zmq.DEALER, "mux")
         listener.subscribe(b"")
-        engine = cluster._runner.connection._engines[0].encode()
+        engine = cluster._session.runner.connection._engines[0].encode()
         requests.sndtimeo = 500
         with suppress(zmq.Again):  # The controller may have hung up already.
             content = {"operation": "where", "arguments": {}}

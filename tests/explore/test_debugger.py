@@ -137,7 +137,7 @@ len(hvdnb.fit(model, np.arange(16.0).reshape(8, 2), np.ones((8, 3)), batch_size=
     said = capsys.readouterr().out
     assert re.search(r"rank 1: .*, 3\W", said), said
     with pytest.raises(hvdnb.UsageError, match="no error to debug"):
-        cluster._debug(None)
+        cluster._session.debug(None)
 
 
 def test_a_missing_import_of_hvdnb_is_named(kernel):

@@ -87,6 +87,6 @@ def test_an_idle_timeout_spares_a_long_cell():
 
 def test_nothing_outlives_a_killed_coordinator():
     with hvdnb.Cluster(workers=1, framework="none") as cluster:
-        cluster._runner.connection.record.coordinator.signal(signal.SIGKILL)
+        cluster._session.runner.connection.record.coordinator.signal(signal.SIGKILL)
         assert eventually(lambda: not processes_of(folder_of(cluster)), 10)
         assert not cluster.running

@@ -261,7 +261,9 @@ def test_background_cells(kernel):
     error = kernel.run("%%hvd\npass").error
     assert "ZeroDivisionError" in error and "This one has not run" in error
     kernel.ok("%%hvd --background\ntime.sleep(300)")
-    kernel.ok("import hvdnb; hvdnb.current().interrupt(); hvdnb.current()._runner.job.done.wait()")
+    kernel.ok(
+        "import hvdnb; hvdnb.current().interrupt(); hvdnb.current()._session.runner.job.done.wait()"
+    )
     assert kernel.ok("%%hvd\nprint('next')").text.endswith("next\n")
 
 

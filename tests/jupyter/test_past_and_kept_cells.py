@@ -76,7 +76,7 @@ def await_gate(gate):
 
 
 def await_background(kernel):
-    kernel.ok("import hvdnb; hvdnb.current()._runner.job.done.wait()")
+    kernel.ok("import hvdnb; hvdnb.current()._session.runner.job.done.wait()")
 
 
 def test_show_repeats_output_figures_curves_and_the_error(kernel):
@@ -217,7 +217,7 @@ def test_an_idle_second_notebook_keeps_no_events_and_shares_the_journal(kernel, 
     other.ok(f"%hvd attach {record.name}")
     kernel.ok(f"%%hvd\nprint('x' * 1000)\n{LOOP}")
     assert "x" * 1000 in other.ok("%hvd logs").text  # By now it has had the events too.
-    assert other.value("__import__('hvdnb').current()._runner.connection.backlog") == "[]"
+    assert other.value("__import__('hvdnb').current()._session.runner.connection.backlog") == "[]"
     before = last_run(folder).id
     other.ok("%%hvd\nprint('from the other')")
     assert kernel.ok("%hvd show").text.startswith(f"Cell {before + 1} has finished")

@@ -108,7 +108,7 @@ for _ in (bar := hvdnb.progress(hvdnb.shard(DataLoader(x[0], 4)))):
     bar.log(loss=model(x[0]).sum() * 0 + 7)
 hvdnb.once(lambda: r)"""
     pair.run(MODELS["ddp"])
-    pair._run_cell(Cell(loop, "Cell", timeline=tmp_path / "timeline.json"))
+    pair._session.run_cell(Cell(loop, "Cell", timeline=tmp_path / "timeline.json"))
     said = capsys.readouterr()
     assert "step 3/3  loss 7" in said.err and "Warning" not in said.err
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]

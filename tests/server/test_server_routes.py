@@ -42,7 +42,7 @@ import hvdnb
 with hvdnb.Cluster(workers=1, framework="none", keep=True, name="night", env="TOKEN={SECRET}") as cluster:
     cluster.run("import glob, os, sys, time; kept = 7; print('token', os.environ['TOKEN'])")
     cluster.run("for f in glob.glob(%r, recursive=True): print(open(f).read())"
-                % f"{{cluster._runner.connection.record.folder}}/**/security/*.json")
+                % f"{{cluster._session.runner.connection.record.folder}}/**/security/*.json")
     cluster.run("while True: pass", background=True)
     import time; time.sleep(0.5)
 """

@@ -198,7 +198,8 @@ class Scaled(keras.Model):
 scaled = Scaled(10.0); scaled(tf.ones((1, 2)));
 """)
     assert cluster.pull("scaled").scale == 10.0
-    monkeypatch.setattr(cluster._runner, "same_keras", False)  # Then it travels as it is saved.
+    # Then it travels as it is saved.
+    monkeypatch.setattr(cluster._session.runner, "same_keras", False)
     with pytest.raises(hvdnb.UsageError, match=r"get_config.*get_weights"):
         cluster.pull("scaled")
 

@@ -179,7 +179,7 @@ def test_so_is_a_model_of_keras_2(legacy, case):
 
 @pytest.mark.parametrize("case", FUNCTIONS)
 def test_so_is_a_model_for_another_version_of_keras(workers, case, monkeypatch):
-    monkeypatch.setattr(workers._runner, "same_keras", False)
+    monkeypatch.setattr(workers._session.runner, "same_keras", False)
     assert_round_trip(workers, FUNCTIONS[case])
 
 

@@ -66,7 +66,7 @@ x = np.random.default_rng(r).random((4000, 3))
 """)
 
     def is_training():
-        job = cluster._runner.job
+        job = cluster._session.runner.job
         return job and any(task.lead.step > 20 for task in job.tasks.values())
 
     interrupted(cluster, f"{fit}x, x[:, 0], batch_size=4, epochs=1000)", is_training)

@@ -4,10 +4,11 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hvdnb.client.cell import Cell
 from hvdnb.client.runner import Runner
+from hvdnb.client.session import Session
 from hvdnb.client.sweep.job import SweepJob
 from hvdnb.client.sweep.search import Search, choose_search
 from hvdnb.client.sweep.table import failure_of_all
@@ -16,25 +17,22 @@ from hvdnb.config.values import count_of, name_ranks, parse_count
 from hvdnb.errors import CellError, ClusterError, Interrupted, UsageError
 from hvdnb.protocol.requests import BeginSweep
 
-if TYPE_CHECKING:
-    from hvdnb.client.cluster import Cluster
-
 
 def sweep_function(
-    cluster: "Cluster", function: Any, trials: Any, per_trial: int, n_trials: int | None
+    session: Session, function: Any, trials: Any, per_trial: int, n_trials: int | None
 ) -> list[TrialRecord]:
     if not callable(function):
         raise UsageError("sweep() takes a function first, and then the trials.")
-    with cluster._turn() as runner:
+    with session.turn() as runner:
         search = choose_search(trials, n_trials, runner.same_keras)
         _check_arguments(function, search)
-        groups = _groups(cluster.size, per_trial)
-        runner.submit(BeginSweep, range(cluster.size), runner.upload(0, {"the function": function}))
-        cluster._follow()
+        groups = _groups(session.size, per_trial)
+        runner.submit(BeginSweep, range(session.size), runner.upload(0, {"the function": function}))
+        session.follow()
         cell = Cell(_source_of(function), "sweep", per_trial=len(groups[0]))
         job = runner.submit_sweep(search, groups, cell)
         try:
-            cluster._follow()
+            session.follow()
         except (Interrupted, ClusterError) as error:  # Raising would lose the finished trials.
             print(f"hvdnb: {error}\nThe finished trials are returned.", file=sys.stderr)
     if error_of_search := job.search_error:
@@ -43,21 +41,21 @@ def sweep_function(
     return [trial.as_record() for trial in job.trials]
 
 
-def sweep_cell(cluster: "Cluster", cell: Cell) -> None:
-    groups = _groups(cluster.size, cell.per_trial)
-    search = choose_search(cell.sweep, None, cluster._started().same_keras)
+def sweep_cell(session: Session, cell: Cell) -> None:
+    groups = _groups(session.size, cell.per_trial)
+    search = choose_search(cell.sweep, None, session.started().same_keras)
     if cell.inputs:
-        cluster._push(cell.inputs, None)
-    with cluster._turn() as runner:
+        session.push(cell.inputs, None)
+    with session.turn() as runner:
         _begin_cell(runner, cell)
-        cluster._follow()
+        session.follow()
         job = runner.submit_sweep(search, groups, cell)
         job.when_over = lambda: _deliver(job, cell)
-        cluster._after_job = lambda _: _raise_if_all_failed(job)
+        session.after_job = lambda _: _raise_if_all_failed(job)
         if cell.background:
-            cluster._make_view().show_background(job)
+            session.make_view().show_background(job)
         else:
-            cluster.wait()
+            session.wait()
 
 
 def _begin_cell(runner: Runner, cell: Cell) -> None:

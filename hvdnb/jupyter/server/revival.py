@@ -15,7 +15,7 @@ from hvdnb.system.processes import ProcessId
 def revive(folder: str) -> None:
     """The magics may be on other workers by now, so `%hvd restart` would not do."""
     for cluster in list(owner.clusters):
-        if cluster._runner and cluster._runner.connection.record.folder == Path(folder):
+        if cluster._session.runner and cluster._record.folder == Path(folder):
             cluster.restart()
             return
     for record in registry.all_records():

@@ -42,7 +42,7 @@ def examine_gpus(like: Cluster | None, framework: str = "tensorflow") -> list[Fi
 def trials(cluster: Cluster) -> Iterator[Finding]:
     cells = torch_cells if cluster._spec.framework == "torch" else tensorflow_cells
     cards = cluster.run(cells.PREPARE)
-    notes = {note for info in cluster._started().connection.workers for note in info.notes}
+    notes = {note for info in cluster._session.started().connection.workers for note in info.notes}
     names = ", ".join(dict.fromkeys(card or "CPUs" for card in cards))
     detail = "\n".join([f"{cluster.size} workers compute on {names}.", *sorted(notes)])
     if all(cards):
