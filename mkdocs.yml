@@ -33,10 +33,10 @@ nav:
       - Lessons: notebooks/README.md
   - Training:
       - docs/training.md
+      - docs/checkpoints.md
       - docs/pytorch.md
       - docs/tfrecords.md
       - docs/dashboard.md
-      - docs/sidebar.md
       - docs/sweeps.md
   - When something goes wrong:
       - docs/debugging.md
@@ -56,6 +56,7 @@ nav:
       - docs/api.md
       - docs/performance.md
       - docs/tested.md
+      - docs/formats.md
       - docs/security.md
   - Development:
       - CONTRIBUTING.md

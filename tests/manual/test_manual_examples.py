@@ -80,6 +80,7 @@ PAGES_AND_TRACES = {
     "clusters": " --partition=teaching",
     "kubernetes": "nvidia.com/gpu",
     "training": "",
+    "checkpoints": "",
     "dashboard": "",
     "porting": "1",
     "variables": "",
