@@ -96,7 +96,7 @@ def write_tfjob(script: str, resources: Resources, name: str, max_restarts: int)
     if workers_per_pod(resources.spec) > 1:
         raise UsageError("A TFJob has one worker in each pod. Give each pod at most one GPU.")
     if max_restarts:
-        raise UsageError("A TFJob restarts single pods, which a strategy does not survive. "
+        raise UsageError("A TFJob restarts single pods, and tf.distribute cannot survive that. "
                          "Leave --max-restarts out.")  # fmt: skip
     pod = pods.script_pod(resources, name, _python(resources), "tensorflow")
     container = pod["spec"]["containers"][0]

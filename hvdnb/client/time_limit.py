@@ -28,7 +28,7 @@ class TimeLimit:
         if passed > self._marks_passed:
             print(
                 f"hvdnb: {state.job} reaches its time limit in {format_duration(left)}, and the "
-                "workers' variables go with it. Pull what you need, or train with checkpoint=.",
+                "workers' variables are then lost. Pull what you need, or train with checkpoint=.",
                 file=sys.stderr,
                 flush=True,
             )

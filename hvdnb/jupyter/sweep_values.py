@@ -74,7 +74,7 @@ def _value(name: str, text: str) -> Any:
         raise UsageError(f"--sweep {name}: give {text} a --sweep of its own.")
     if re.search(r"[$()\[\]{}]", text):
         raise UsageError(
-            f"--sweep {name}: {text!r} is no number, word, or tuple of numbers. "
+            f"--sweep {name}: {text!r} is not a number, a word or a tuple of numbers. "
             "For other values, use hvdnb.current().sweep."
         )
     return _WORDS.get(text.lower(), text)

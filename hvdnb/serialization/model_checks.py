@@ -41,8 +41,8 @@ def compare_settings(name: str, value: Any, senders: dict[str, Any]) -> None:
         if own != senders[setting]:
             print(
                 f"hvdnb: Keras's {setting} is {own!r} here, and {senders[setting]!r} where {name} "
-                "comes from. Code that reads it gives other results; "
-                f"keras.backend.set_{setting}({senders[setting]!r}) settles that.",
+                "comes from. Code that reads it gives other results. "
+                f"keras.backend.set_{setting}({senders[setting]!r}) makes them equal.",
                 file=sys.stderr,
             )
 

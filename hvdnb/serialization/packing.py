@@ -116,7 +116,7 @@ class _Call:
 def _load_keras(library: str) -> None:
     if import_module(library).__name__ != library:
         raise UsageError(
-            "This object is of Keras 3, and the workers run Keras 2 (--legacy-keras). "
+            "This is a Keras 3 object, and the workers run Keras 2 (--legacy-keras). "
             "Build it in a %%hvd cell, or with `import tf_keras as keras` in the notebook."
         )
 

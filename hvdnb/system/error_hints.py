@@ -38,12 +38,12 @@ _HINTS = {
         "in this environment, and check LD_LIBRARY_PATH and PYTHONPATH for older copies."
     ),
     r"undefined symbol": (
-        "A compiled module and a library that it uses are of different versions. Reinstall the "
+        "A compiled module was built for another version of a library that it uses. Reinstall the "
         "module's package, and check LD_LIBRARY_PATH and PYTHONPATH for older copies."
     ),
     r"ImportError: libmpi\.so\.12: cannot open": (
-        "The MPI library is missing on this host, or has another name than mpi4py's wheel expects, "
-        "as from MVAPICH 3 on. Load the site's MPI (--module NAME), and for MVAPICH run "
+        "The MPI library is missing on this host, or mpi4py's wheel does not know its name "
+        "(MVAPICH 3 and newer). Load the site's MPI (--module NAME), and for MVAPICH run "
         "`pip install --force-reinstall --no-binary mpi4py mpi4py` with its mpicc on PATH."
     ),
     r"lib(?:mpi|open-pal|open-rte)\w*\.so[\d.]*: cannot open|cannot load MPI library": (

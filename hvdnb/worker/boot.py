@@ -68,7 +68,7 @@ def _serve(
         text = (
             f"{config.size} workers were asked for, but rank {rank} finds itself rank "
             f"{world.rank} of {world.size}. The launcher ({config.mpiexec}) and the "
-            f"library ({library}) must be of the same MPI: choose one with --mpiexec."
+            f"library ({library}) must belong to the same MPI: choose one with --mpiexec."
         )
         if spec.container:
             text += " A container must also keep the environment: no --cleanenv."

@@ -195,7 +195,7 @@ def test_a_resize_shares_scattered_data_out_again(workers, capsys):
 def test_past_the_limit_a_resize_is_refused_and_a_rescue_keeps_the_rest(capsys):
     with hvdnb.Cluster(workers=2, framework="none", env=["HVDNB_RESCUE_LIMIT=1MB"]) as cluster:
         cluster.run("import os; large, small = bytes(2 * 10**6), 'kept'")
-        with pytest.raises(UsageError, match=r"large could not be saved.*as they were"):
+        with pytest.raises(UsageError, match=r"large could not be saved.*are unchanged"):
             cluster.resize(1)
         die(cluster, "if hvd.rank(): os._exit(3)", "exited with status 3")
         assert cluster.recover().run("small, 'large' in globals()") == [("kept", False)] * 2

@@ -44,7 +44,10 @@ def run(cluster):
             "recipes.classifier(loss=lambda y, p: tf.reduce_sum(entropy(y, p)))",
             "a sum over the batch",
         ),
-        ("recipes.classifier(loss=lambda y, p: tf.reduce_max(entropy(y, p)))", "no mean over rows"),
+        (
+            "recipes.classifier(loss=lambda y, p: tf.reduce_max(entropy(y, p)))",
+            "not a mean over rows",
+        ),
         ("recipes.classifier(metrics=[lambda y, p: tf.reduce_max(p)])", "weights are not affected"),
         ("stateful()", "carries state"),
     ],

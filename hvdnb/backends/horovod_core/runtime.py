@@ -96,6 +96,6 @@ def tune_fusion(
     del os.environ["HOROVOD_CYCLE_TIME"]
     return [
         f"{'The tuned cycle time' if cycle_time_is_ours else 'HOROVOD_CYCLE_TIME'} is not used: "
-        "together with a fusion threshold it crashes this Horovod. "
-        "`hvdnb setup --force` builds one that takes both."
+        "together with a fusion threshold it crashes this Horovod. `hvdnb setup --force` builds "
+        "one that allows both."
     ]

@@ -18,7 +18,7 @@ from hvdnb.worker.context import worker
 
 _SECONDS = 120
 _NCCL_REMEDY = (
-    "Start with --env NCCL_DEBUG=INFO for NCCL's own account. If the GPUs cannot reach each other, "
+    "Start with --env NCCL_DEBUG=INFO to see NCCL's log. If the GPUs cannot reach each other, "
     "try --env NCCL_P2P_DISABLE=1; between hosts, --interface or --env NCCL_IB_DISABLE=1."
 )
 _WAY_OUT = "After `hvdnb setup --cpu`, the GPUs still compute, and MPI carries the gradients."

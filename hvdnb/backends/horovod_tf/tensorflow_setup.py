@@ -114,7 +114,8 @@ def pin_gpu(config: Any, placement: Placement, gpu_mask: str) -> list[str]:
     if own[0] not in visible:
         raise SetupError(
             f"Rank {placement.rank} is to use GPU {placement.gpu}, but {gpu_mask} has become "
-            f"{','.join(visible)!r}. Keep the image or a start-up file from setting it."
+            f"{','.join(visible)!r}. Check that neither the container image nor a shell start-up "
+            "file sets that variable."
         )
     position = visible.index(own[0])
     if position >= len(gpus):

@@ -27,7 +27,8 @@ _HINTS = {
         'device = "cuda" if torch.cuda.is_available() else "cpu".'
     ),
     r"process \d+ terminated with": (
-        "The workers are the ranks already. Instead of spawning, call the function with hvd.rank()."
+        "The workers are already running, so there is nothing to spawn. Call the function with "
+        "hvd.rank()."
     ),
     r"(?s)out of step.*(all_reduce.*optimizer\.step|optimizer\.step.*all_reduce)": (
         "If some ranks have not used all parameters, give DDP find_unused_parameters=True."

@@ -166,7 +166,7 @@ def _check_parts(comm: Any, own: Any, parts: Sequence[Any]) -> None:
     if describe(parts[comm.rank]) != describe(own):
         raise UsageError(
             f"This rank's tensor is {describe(own)}, but its place in the list or the whole is "
-            f"{describe(parts[comm.rank])}. Make them alike."
+            f"{describe(parts[comm.rank])}. Give both the same size and type."
         )
 
 

@@ -70,7 +70,8 @@ def _choose_device(setup: RankSetup) -> list[str]:
     if own not in visible:
         raise SetupError(
             f"Rank {setup.world.rank} is to use GPU {own}, but {setup.gpu_mask} has become "
-            f"{','.join(visible)!r}. Keep the image or a start-up file from setting it."
+            f"{','.join(visible)!r}. Check that neither the container image nor a shell start-up "
+            "file sets that variable."
         )
     if visible.index(own) >= torch.cuda.device_count():
         return [

@@ -32,7 +32,8 @@ from hvdnb.system.logs import log, log_to_stderr
 from hvdnb.worker.pushed_code import PushedCode
 
 _HASHES_DIFFER = (
-    f"the ranks order their sets differently. Give them all the same number in {HASH_SEED}, "
+    "Python's sets have a different order on each rank. Give them all the same number in "
+    f"{HASH_SEED}, "
     "and start Python without -E, -I or -R."
 )
 

@@ -30,7 +30,7 @@ def starting_recorder(record: Record, patience: float) -> Iterator[None]:
         parent.communicate()
     if not record.recorder():
         print(
-            "hvdnb: a cell that outlives its kernel will have no end in %hvd history, since the "
-            f"recorder has not started. See {log}",
+            "hvdnb: the recorder has not started, so if the kernel ends during a cell, %hvd "
+            f"history misses the rest of it. See {log}",
             file=sys.stderr,
         )

@@ -20,7 +20,8 @@ def save_for_resize(record: Record) -> None:
     if obstacle := collect(record.folder, limit, halts=False).obstacle():
         Store(record.folder).remove()
         raise UsageError(
-            f"{obstacle} The workers are as they were. Delete what is large, or make room."
+            f"{obstacle} The workers are unchanged. Delete large variables, or free some disk "
+            "space."
         )
 
 

@@ -47,7 +47,7 @@ class Dashboard(anywidget.AnyWidget):
         threading.Thread(target=self._measure, args=[job], daemon=True).start()
 
     def __repr__(self) -> str:
-        return "The progress of a cell that was running. It shows while its kernel lives."
+        return "The progress of a cell that was running. It shows only while that kernel runs."
 
     def update(self) -> None:
         job, now = self._job, time.monotonic()

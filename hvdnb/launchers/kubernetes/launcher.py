@@ -249,7 +249,9 @@ class KubernetesLauncher(Launcher):
         container = last_to_end(pod)
         words, remedy = self._kubectl.last_words(pod, container["name"]), ""
         if container["state"]["terminated"].get("exitCode") == UNREACHABLE_STATUS:
-            remedy = "If the notebook is a pod, a NetworkPolicy or a mesh may keep the workers out."
+            remedy = (
+                "If the notebook is a pod, a NetworkPolicy or a service mesh may block the workers."
+            )
         elif "No module named" in words or "Unknown option: -P" in words:
             remedy = NEEDS_HVDNB
         return "\n".join(filter(None, [self._sentence(index, standing), words, remedy]))

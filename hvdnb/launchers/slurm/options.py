@@ -37,7 +37,7 @@ def _parse_memory(value: object) -> str:
         size = 0
     megabytes = math.ceil(size / 1024**2)
     if megabytes < _LEAST_MEGABYTES:
-        raise UsageError(f"{value!r} is no memory to run in. Write it like 32G, 500M or all.")
+        raise UsageError(f"{value!r} is not enough memory. Write it like 32G, 500M or all.")
     return f"{megabytes}M" if megabytes % 1024 else f"{megabytes // 1024}G"
 
 

@@ -70,8 +70,8 @@ def read_tfrecords(
         )
     if label_offset is not None and (parse or not isinstance(label_offset, numbers.Integral)):
         raise UsageError(
-            f"label_offset={label_offset!r} cannot be used. Give a whole number, or with parse=, "
-            "add it there."
+            f"label_offset={label_offset!r} cannot be used. Give a whole number. With parse=, add "
+            "the offset inside that function."
         )
     if not parse:
         if label_offset is None:

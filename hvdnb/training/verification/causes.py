@@ -49,7 +49,7 @@ def _cause(model: Any, result: Result, mixes_rows: bool) -> tuple[str, str]:
         )
     if is_loss or (GRADIENTS in differing and not own_steps):
         return (
-            "The loss is no mean over rows: it relates the rows of a batch to each other, or "
+            "The loss is not a mean over rows: it relates the rows of a batch to each other, or "
             f"divides by a count of its own{_naming(losses + own_steps + layers)}. Each rank "
             "computes it on its own batch.",
             "Return one loss for each row, and leave masking to mask_zero or sample weights. If it "

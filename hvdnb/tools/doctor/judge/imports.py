@@ -47,8 +47,9 @@ def _failed(step: str, failure: Failure) -> Finding:
         return Finding(step, "problem", f"{name} is not installed.", f"Run `pip install {step}`.")
     if failure.kind == "hang":
         fallback = (
-            "Try again, in case the file system was only cold. Then see where it waits with "
-            f"`python -X importtime -c 'import {step}'`, or move the environment to a local disk."
+            "Try again, since the first read from a shared file system can be slow. Then see "
+            f"where it waits with `python -X importtime -c 'import {step}'`, or move the "
+            "environment to a local disk."
         )
     elif step == "horovod":
         fallback = "Run `hvdnb setup --force` to compile it anew."

@@ -67,7 +67,9 @@ def _local_remedy(seconds: float, bytes_per_second: float) -> str:
 
 def _remote_remedy(seconds: float, bytes_per_second: float, gigabits: float, usual: float) -> str:
     if bytes_per_second < _LEAST_SHARE_OF_PEERS * usual:
-        return "Other hosts are over twice as fast. Check this one's link and load, or omit it."
+        return (
+            "Other hosts are over twice as fast. Check this host's link and load, or leave it out."
+        )
     if bytes_per_second * 8 < _LEAST_SHARE_OF_FABRIC * gigabits * 1e9:
         return (
             f"Both hosts have a {gigabits:g} Gb/s fabric, which MPI seems not to use. Choose the "

@@ -207,8 +207,8 @@ class ShardedOptimizer:
             return
         note(
             "this file has the weights, but not the optimizer's state, which is split among the "
-            "ranks. For that, use checkpoint=DIR or a ModelCheckpoint that saves after each epoch, "
-            "or save after the fit."
+            "ranks. To save that too, use checkpoint=DIR or a ModelCheckpoint that saves after "
+            "each epoch, or save after the fit."
         )
 
     def _load_own_variables(self, store: Any) -> None:
