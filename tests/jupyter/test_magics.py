@@ -2,7 +2,7 @@ import json
 import time
 
 import pytest
-from support import Kernel, assert_in_time
+from support import Kernel, assert_in_time, eventually
 
 from hvdnb.jupyter.parsers import COMMANDS
 
@@ -252,7 +252,8 @@ def test_background_cells(kernel):
     )
     assert "%hvd wait" in kernel.run("%%hvd\n1").error
     assert "busy" in kernel.ok("%hvd status").text
-    assert "time.sleep(2)" in kernel.ok("%hvd where").text
+    # The cell has returned before the ranks began it.
+    assert eventually(lambda: "time.sleep(2)" in kernel.ok("%hvd where").text, 2)
     assert kernel.ok("%hvd wait\nprint(late)").text == "done\n5\n"
     kernel.ok("%%hvd --background\ntime.sleep(300)")
     assert "keep their variables" in kernel.ok("%hvd interrupt").text
