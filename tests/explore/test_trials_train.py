@@ -153,10 +153,11 @@ TRACKED = {
 
 
 @pytest.mark.slow
-def test_mlflow_and_tensorboard_record_one_run_with_the_metrics_of_all_rows(tmp_path):
+def test_mlflow_and_tensorboard_record_one_run_with_the_metrics_of_all_rows(tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorflow import make_ndarray
 
+    monkeypatch.chdir(tmp_path)  # MLflow writes its artifacts into the working folder.
     prelude = f"""import keras, mlflow, numpy as np{DATA}
 mlflow.set_tracking_uri("sqlite:///{tmp_path}/runs.db")
 fit = lambda **more: hvdnb.fit(model, x, y, 8, 2, validation_split=0.25, **more).history"""
