@@ -12,6 +12,7 @@ setup: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hvdnb needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@echo 'Installing TensorFlow and the other packages. This takes about two minutes.'
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 

@@ -1,6 +1,7 @@
 """Runs a notebook in a real kernel and prints what it shows: `python run.py NOTEBOOK`."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -24,7 +25,11 @@ def main(path: Path) -> int:
         on_cell_executed=print_outputs,
     )
     try:
-        client.execute()
+        # Over TCP, the kernel would warn that it is not encrypted.
+        with tempfile.TemporaryDirectory(prefix="hvdnb-kernel-") as sockets:
+            manager = client.create_kernel_manager()
+            manager.transport, manager.ip = "ipc", f"{sockets}/socket"
+            client.execute()
     except CellExecutionError as error:
         print(error, file=sys.stderr)
         return 1

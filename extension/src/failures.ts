@@ -11,6 +11,8 @@ import { Store } from './store';
 export function announceFailures(store: Store, owners: Owners, commands: CommandRegistry): void {
   // By the cluster's id, the notification's; or null for a failure from before this page.
   const announced = new Map<string, string | null>();
+  // Those whose notification has a button that starts workers.
+  const awaiting = new Set<string>();
   let isFirstList = true;
 
   function announce(cluster: ClusterView): string {
@@ -22,7 +24,13 @@ export function announceFailures(store: Store, owners: Owners, commands: Command
     };
     const restart = () => void commands.execute(COMMANDS.restart, { id });
     const actions = [{ label: 'Show', callback: show }];
+    const recover = cluster.shortcuts.find(({ label }) => label === 'Recover');
+    if (recover && path) {
+      const callback = () => void commands.execute(COMMANDS.runLine, { line: recover.line, path });
+      actions.push({ label: 'Recover', callback });
+    }
     if (cluster.actions.includes('restart')) {
+      awaiting.add(id);
       actions.push({ label: 'Restart', callback: restart });
     }
     const whose = path ? `${name} of ${PathExt.basename(path)}` : name;
@@ -36,11 +44,14 @@ export function announceFailures(store: Store, owners: Owners, commands: Command
     }
     const failed = store.clusters.filter(cluster => cluster.has_failed);
     for (const [id, notification] of announced) {
-      if (!failed.some(cluster => cluster.id === id)) {
+      const cluster = failed.find(each => each.id === id);
+      const isReplaced = cluster?.actions.length === 0 && awaiting.has(id);
+      if (!cluster) {
         announced.delete(id);
-        if (notification) {
-          Notification.dismiss(notification);
-        }
+      }
+      if (notification && (!cluster || isReplaced)) {
+        awaiting.delete(id);
+        Notification.dismiss(notification);
       }
     }
     for (const cluster of failed.filter(({ id }) => !announced.has(id))) {

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from hvdnb.batch.in_shell import run_in_shell
 from hvdnb.batch.main_module import run_script
 from hvdnb.config.spec import ClusterSpec, parse_options
 from hvdnb.errors import UsageError
+
+_USES_DISTRIBUTED_TORCH = re.compile(r"(?m)^[^#\n]*\binit_process_group\(")
 
 
 def is_notebook(file: str) -> bool:
@@ -42,6 +45,8 @@ def run_file(
         return run_in_shell(cells, options, max_restarts, is_script=True)
     sys.path.insert(0, str(path.resolve().parent))
     attempts, spec = Attempts(max_restarts), ClusterSpec.from_options(options)
+    if spec.framework == "tensorflow" and _USES_DISTRIBUTED_TORCH.search(text):
+        print(f"hvdnb: {file} uses torch.distributed. Add --framework torch.", file=sys.stderr)
 
     def attempt() -> None:
         cluster = attempts.new_cluster(spec).start()

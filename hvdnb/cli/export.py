@@ -50,7 +50,9 @@ def _write(path: Path, content: bytes, notebook: Path) -> None:
             path.write_bytes(content)
             return
         if path.exists() and (old := path.read_bytes()).strip() and b"hvdnb.run_cells" not in old:
-            raise UsageError(f"{path} exists and is no export. Choose another name, or remove it.")
+            raise UsageError(
+                f"{path} exists, and hvdnb has not exported it. Choose another name, or remove it."
+            )
         try:
             draft.write_bytes(content)
             if target.exists():

@@ -131,11 +131,12 @@ class Cluster:
         if self.running and spec.workers == self.size:
             print(f"{self.name} has {count_of(self.size, 'worker')} already.")
             return self
+        if self.running:
+            self._check_nothing_is_overwritten()
         starting.prepare(spec, self._session.make_view(), replaces_workers=self.running)
         if self.running or not self._has_rescue():
             with self._session.turn():
                 occasions.save_for_resize(self._record)
-            self._rescue.discard()
         self._give_hosts_back()
         earlier, self._spec = self._spec, spec
         try:
@@ -274,14 +275,16 @@ class Cluster:
         return self._rescue.exists()
 
     def _save_before_replacement(self) -> None:
-        is_busy = self._session.is_busy
-        if self._rescue.exists() and self._session.names_starting_with(""):
+        self._check_nothing_is_overwritten()
+        occasions.save_before_replacement(self._record, self._session.is_busy)
+
+    def _check_nothing_is_overwritten(self) -> None:
+        if self._rescue.exists():
             raise UsageError(
                 "The variables of earlier workers are still saved, and saving the current workers' "
                 "would overwrite them. "
                 "Run %hvd recover first to keep both, or %hvd stop to drop both."
             )
-        occasions.save_before_replacement(self._record, is_busy)
 
     def _restore(self) -> str:
         defined = set(self._session.names_starting_with("")) if self.running else set()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hvdnb.client import agents
 from hvdnb.client.connection import Connection
+from hvdnb.config.batch_mode import BATCH_VARIABLE
 from hvdnb.config.values import name_ranks
 from hvdnb.protocol.requests import Stack, Where
 
@@ -63,10 +64,12 @@ class Deadline:
         self._warned = True
         if busy and all(busy.values()):
             self._seconds *= _TENSORFLOW_PATIENCE
+        outcome = "restarted, with the variables that can be rescued"
+        if BATCH_VARIABLE in self._connection.record.spec.environment:
+            outcome = "ended"
         return (
             f"hvdnb: {self._name(busy)} cannot be interrupted yet. In "
-            f"{self._seconds - elapsed:.0f} s the workers are restarted, with the variables that "
-            "can be rescued (see --restart-after)."
+            f"{self._seconds - elapsed:.0f} s the workers are {outcome} (see --restart-after)."
         )
 
     def _ask(self, seconds: float) -> list[Stack | None]:

@@ -51,7 +51,8 @@ def _stall(job: JobReport) -> CellError:
         state = "finished" if place is None else f"waiting at\n{place}"
         lines.append(f"{name_ranks(ranks)}: {state}")
     lines.append(
-        f"Every rank must make the same collective calls, in the same order. {job.stall_remedy}"
+        "Every rank must make the same collective calls, in the same order, so keep them out of "
+        f"`if hvd.rank() == 0`. {job.stall_remedy}"
     )
     waiting = [rank for rank in sorted(places) if places[rank] is not None]
     advice = " The workers keep their variables."
@@ -66,8 +67,10 @@ def drift_warnings(job: JobReport) -> list[str]:
     warnings = []
     for replicas in zip(*fitted.values(), strict=True):
         groups = group_ranks({rank: r[1] for rank, r in zip(fitted, replicas, strict=True)})
-        if len(groups) > 1:
-            name, _, cause = replicas[0]
+        name, _, cause, remark_if_equal = replicas[0]
+        if len(groups) == 1 and len(replicas) > 1 and remark_if_equal:
+            warnings.append(f"hvdnb: {remark_if_equal}")
+        elif len(groups) > 1:
             warnings.append(
                 f"hvdnb: the replicas of {name!r} have drifted apart: "
                 f"{' / '.join(map(name_ranks, groups.values()))} hold different weights. {cause} "

@@ -64,6 +64,12 @@ def _last_cell() -> str:
     return history.describe_last_cell(current().name, since=current()._record.started)
 
 
+def _show_new_workers(cluster: Cluster) -> None:
+    print(cluster.status())
+    if cluster._rescue.exists():
+        print("These workers are empty. `%hvd recover` gives them the earlier ones' variables.")
+
+
 def _worker_names(start: str) -> list[str]:
     return current()._session.names_starting_with(start)
 
@@ -129,7 +135,7 @@ class HvdMagics(Magics):
             background=arguments.background,
             checks_drift=not arguments.no_drift_check,
             timeline=None if arguments.timeline is None else check_destination(arguments.timeline),
-            sweep=parse_sweeps(arguments.sweep),
+            sweep=parse_sweeps(arguments.sweep, self.shell.user_ns),
             per_trial=arguments.per_trial or 1,
         )
         if arguments.scale and arguments.local:
@@ -227,9 +233,7 @@ class HvdMagics(Magics):
             _current._save_before_replacement()
         self._switch_to(cluster)
         cluster._start()
-        print(cluster.status())
-        if cluster._rescue.exists():
-            print("These workers are empty. `%hvd recover` gives them the earlier ones' variables.")
+        _show_new_workers(cluster)
 
     def _attach(self, arguments: argparse.Namespace) -> None:
         if not (_current and _current.running and _current.name == arguments.name):
@@ -254,7 +258,7 @@ class HvdMagics(Magics):
             print(f"No workers are running.{'' if _current else _kept_here()}")
 
     def _restart(self, _: argparse.Namespace) -> None:
-        print(current().restart().status())
+        _show_new_workers(current().restart())
 
     def _recover(self, _: argparse.Namespace) -> None:
         # The kernel has been restarted since the death.

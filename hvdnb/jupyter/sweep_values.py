@@ -4,7 +4,7 @@ import ast
 import keyword
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,9 @@ _NUMBERS_IN_A_ROW = re.compile(rf"{_NUMBER}(\s*[;:|\s]\s*{_NUMBER})+;?", re.IGNO
 _NOT_A_LITERAL = ValueError, SyntaxError, TypeError, MemoryError, RecursionError
 
 
-def parse_sweeps(words: Sequence[str]) -> dict[str, list[Any]]:
+def parse_sweeps(
+    words: Sequence[str], variables: Mapping[str, Any] | None = None
+) -> dict[str, list[Any]]:
     """The magic's line is cut at spaces, so one name's values may be several words."""
     texts: dict[str, str] = {}
     name = ""
@@ -40,6 +42,12 @@ def parse_sweeps(words: Sequence[str]) -> dict[str, list[Any]]:
             texts[name] += f" {word}"
         else:
             raise UsageError(f"--sweep {word}: a name and its values are needed. {_EXAMPLE}")
+    for name, text in texts.items():
+        if isinstance((variables or {}).get(text), list):
+            raise UsageError(
+                f"--sweep {name}={text} would run one trial, with the word {text!r}. For the "
+                f"values in your list, write --sweep {name}={{{text}}}."
+            )
     return {name: _values(name, text.strip()) for name, text in texts.items()}
 
 

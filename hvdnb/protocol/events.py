@@ -139,7 +139,8 @@ class Stalled(Event):
 @dataclass(frozen=True)
 class Finished(Event):
     """The job is over on all ranks. `parts` are the sizes of the result's buffers, and `fitted`
-    holds a name, a digest and a likely cause of drift for each model trained."""
+    holds for each model trained: a name, a digest, what to say if the ranks' digests differ, and
+    what to say if they do not."""
 
     interrupted: bool = False
     parts: list[int] = field(default_factory=list)

@@ -307,7 +307,8 @@ class FitLoop:
             self._shards.join()
             is_saved = self._save()
         if is_saved and worker().rank == 0:
-            note(f"the checkpoint is written. The same fit goes on after {place_of(self._state)}.")
+            place = place_of(self._state)
+            note(f"the checkpoint is written. Run the fit again to go on after {place}.")
         raise KeyboardInterrupt
 
     def _validate(self, epoch_logs: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class ProgressLoop(Generic[Item]):
         """Shows numbers and draws their curves. Tensors are read only when they are shown."""
         self._logs.update(metrics or {}, **more)
         if self._is_between_passes:  # Such as the epoch's validation.
+            self._reporter.ends_on_a_batch = False
             self._reporter.report(self._logs, done=True, ends_epoch=True)
 
     def __iter__(self) -> Iterator[Item]:
@@ -52,6 +53,7 @@ class ProgressLoop(Generic[Item]):
                 reporter.report(self._logs)
                 raise
         self._is_between_passes = True
+        reporter.ends_on_a_batch = bool(self._logs and reporter.samples and reporter.step > 1)
         reporter.report(self._logs, done=True, ends_epoch=True)
 
 

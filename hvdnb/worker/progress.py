@@ -40,6 +40,8 @@ class Reporter:
         self._data = ""
         self.steps, self.epochs = steps, epochs
         self.epoch = self.step = self.samples = 0
+        # Of a user's loop: whether its latest values were logged for one batch of many.
+        self.ends_on_a_batch = False
         self._earlier_steps = 0
         self._metrics: dict[str, str] = {}
         # The first rank draws the bars and curves; the others only fill their rows.

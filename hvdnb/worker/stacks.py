@@ -40,6 +40,9 @@ _HINTS = {
         "An allreduce needs the same shape on every rank. Reduce each part to a sum first, or join "
         "the parts with hvd.allgather."
     ),
+    "Default process group has not been initialized|KeyError: 'LOCAL_WORLD_SIZE'": (
+        "For torch.distributed, start the workers with --framework torch."
+    ),
     "has no attribute 'lr'": "Keras 3 calls this attribute learning_rate.",
     "`keras.optimizers.legacy` is not": "Use keras.optimizers, or start with --legacy-keras.",
 }

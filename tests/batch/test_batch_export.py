@@ -284,7 +284,7 @@ def test_options_that_do_not_fit_the_kind_of_job(tmp_path, capsys, cells, option
 def test_an_export_spares_other_files_and_says_what_may_surprise(tmp_path, capsys):
     notebook = write_notebook(tmp_path, "%hvd start -n 2 --env KEY=abc", "%%hvd\npass")
     (mine := tmp_path / "n.py").write_text("mine = 1")
-    assert "is no export" in refusal(capsys, notebook, "-o", str(mine))
+    assert "has not exported it" in refusal(capsys, notebook, "-o", str(mine))
     assert "Add --to sbatch" in refusal(capsys, notebook, "-o", str(tmp_path / "n.sbatch"))
     words = ["export", str(notebook), "--to=sbatch", "-N", "2", "-o", str(tmp_path / "n.sbatch")]
     assert main(words) == main(words) == 0 and mine.read_text() == "mine = 1"

@@ -1,6 +1,7 @@
 """`hvdnb run`, as a command."""
 
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -154,3 +155,11 @@ def test_a_dry_run_runs_no_cell(tmp_path):
     status, log = finished([*HVDNB, "run", notebook, "-n", "3", "--dry-run"], tmp_path)
     assert status == 0 and "-n 3 " in log, log
     assert not (tmp_path / "x.npy").exists()
+
+
+@pytest.mark.parametrize(("options", "is_told"), [([], True), (["--framework", "none"], False)])
+def test_a_script_for_torchrun_is_told_of_the_framework(tmp_path, options, is_told):
+    (tmp_path / "job.py").write_text("import torch\ntorch.distributed.init_process_group('gloo')")
+    command = [sys.executable, "-m", "hvdnb", "run", "--dry-run", *options, "job.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert ("Add --framework torch" in said) == is_told

@@ -60,3 +60,15 @@ def test_a_sweep_is_watched_stopped_and_compared_from_the_sidebar(notebook):
         re.compile(r"● \d+\.2\s*finished\s*0\.02")
     )
     lab.screenshot("compare")
+
+
+def test_the_notification_of_a_death_recovers_the_variables(notebook):
+    lab = notebook
+    lab.run("%%hvd\nimport os; precious = 42")
+    lab.run("%%hvd\nif hvd.rank(): os.kill(os.getpid(), 9)\nhvd.allgather_object(0)")
+    toast = lab.page.locator(".jp-Notification-Toast-error")
+    cells = len(lab.sources())
+    toast.get_by_role("button", name="Recover").click()
+    expect(lab.await_cell(cells)).to_contain_text("what became of them")
+    expect(lab.run("%%hvd\nprint(precious)")).to_contain_text("42")
+    expect(toast).to_have_count(0)

@@ -9,7 +9,7 @@ import optuna
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import after, interrupt_when
+from support import after, interrupt_when, notes
 
 import hvdnb
 from hvdnb.config.arguments import split_line
@@ -303,3 +303,35 @@ def test_cells_and_trials_are_compared(kernel):
         assert f"{c}.0" in kernel.ok(line).displays[-1]["text/plain"]
     for id, remedy in (f"{c}.9", "has no trial 9"), ("99999", "has no cell"), ("x", "not an id"):
         assert remedy in kernel.run(f"%hvd compare {id}").error
+
+
+@pytest.mark.parametrize(
+    ("cell", "said"),
+    [
+        ("import os\nrate = 0.01\nrate * 2", "line 2 sets rate, which replaces the swept value"),
+        ("rate, other = 1, 2\nindirect()", "line 1 sets rate"),
+        ("dict(rate=1)", "does not use the variable rate"),
+        ("rate = float(rate)", ""),
+        ("def f():\n    rate = 1\nrate + 1", ""),
+        ("indirect()", ""),
+        ("globals()['rate']", ""),
+    ],
+)
+def test_a_swept_value_that_has_no_effect_is_named(kernel, cell, said):
+    kernel.ok("%%hvd\ndef direct(): return rate\ndef indirect(): return direct()")
+    found = notes(kernel.ok(f"%%hvd --sweep rate=1,2\n{cell}").text)
+    assert len(found) == bool(said) and all(said in each for each in found), found
+
+
+def test_a_list_is_swept_only_in_braces(kernel):
+    kernel.ok("rates = [1, 2]")
+    assert "--sweep rate={rates}" in kernel.run("%%hvd --sweep rate=rates\nrate").error
+    kernel.ok("%%hvd --sweep rate={rates} -o twice\ntwice = 2 * rate")
+    assert kernel.value("twice") == "[2, 4]"
+
+
+@pytest.mark.parametrize(("after", "count"), [("", 1), ("loop.log(loss=n)", 0)])
+def test_a_table_of_single_batches_says_so(kernel, after, count):
+    loop = "for batch in (loop := hvdnb.progress(np.ones((3, 2)))): loop.log(loss=n)"
+    said = kernel.ok(f"%%hvd --sweep n=1,2,3\n{loop}\n{after}").text
+    assert said.count("each trial's last batch") == count

@@ -105,6 +105,11 @@ def test_the_first_loss_that_is_not_finite_is_named_once(cluster, program, said,
     )
 
 
+def test_a_seeded_fit_that_shares_no_work_says_so(cluster, capsys):
+    cluster.run(f"keras.utils.set_random_seed(0){DATA}model.fit(x, y, verbose=0); None")
+    assert "every rank has repeated the same training" in capsys.readouterr().err
+
+
 def test_a_validation_loss_that_is_not_finite_is_named_once(cluster, capsys):
     cluster.run(f"{DATA}x[60] = np.nan; hvdnb.fit(model, x, y, 8, 3, validation_split=0.25); None")
     assert re.findall(r"the .*loss became .*?,", capsys.readouterr().err) == [

@@ -205,6 +205,21 @@ def test_past_the_limit_a_resize_is_refused_and_a_rescue_keeps_the_rest(capsys):
     assert not (folder / "rescue").exists()
 
 
+def test_a_resize_does_not_overwrite_variables_that_are_still_saved(capsys):
+    with hvdnb.Cluster(workers=2, framework="none") as cluster:
+        cluster.run("import os; precious = 42")
+        die(cluster, "if hvd.rank(): os._exit(3)", "exited with status 3")
+        cluster.restart().run("newer = 1")
+        with pytest.raises(UsageError, match="would overwrite them"):
+            cluster.resize(1)
+        assert cluster.recover().resize(3).run("precious, newer") == [(42, 1)] * 3
+
+        for _ in range(2):
+            die(cluster, "import os\nif hvd.rank(): os._exit(3)", "exited with status 3")
+            cluster.restart()
+        assert capsys.readouterr().err.count("replace earlier saved ones") == 1
+
+
 def test_the_magics_also_after_another_start_line_and_a_new_kernel(tmp_path):
     kernel = Kernel(tmp_path)
     try:

@@ -62,7 +62,7 @@ def test_an_interrupt_waits_for_its_checkpoint(cluster, place, resumes, tmp_path
     expected = cluster.run(train, tmp_path / "whole")[0]
     with interrupt_when((tmp_path / "now").exists), pytest.raises(KeyboardInterrupt):
         cluster.run(train, tmp_path, place)
-    assert f"checkpoint is written. The same fit goes on {resumes}" in capsys.readouterr().err
+    assert f"checkpoint is written. Run the fit again to go on {resumes}" in capsys.readouterr().err
     assert_replicas(cluster.run(train, tmp_path), expected)
     assert resumes in capsys.readouterr().out
 

@@ -61,8 +61,8 @@ def record_trained(steps: Steps) -> None:
         if any(map(is_sharded, parameters)) or 0 < replicas < worker().size:
             continue
         wrapper = steps.wrapper_of(parameters)
-        name = f"{type(optimizer).__name__}'s model"
+        name = f"the model trained by {type(optimizer).__name__}"
         if wrapper is not None:
             name = type(wrapper.module).__name__
         cause = steps.drift_despite_averaging if replicas else steps.drift_without_averaging
-        worker().fitted.append([name, digest(parameters), cause])
+        worker().fitted.append([name, digest(parameters), cause, ""])

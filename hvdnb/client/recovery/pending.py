@@ -1,5 +1,6 @@
 """The rescue that a `Cluster` has still to bring back."""
 
+import sys
 import time
 from collections.abc import Container
 
@@ -11,6 +12,7 @@ from hvdnb.client.recovery.table import describe
 from hvdnb.client.registry import Record
 
 _POLL_SECONDS = 0.05
+_REPLACED = "the variables of {} replace earlier saved ones, which were never recovered."
 
 
 class PendingRescue:
@@ -35,6 +37,8 @@ class PendingRescue:
         if self.is_half_restored and self.exists():
             store.remove()
         else:
+            if self.exists():
+                print(f"hvdnb: {_REPLACED.format(record.name)}", file=sys.stderr)
             self.discard()
             self._store = store
 

@@ -173,9 +173,11 @@ class Checkpoints:
     def say_nothing_was_left(self, state: FitState) -> None:
         """After a resumed fit that took no step."""
         if self._differs:
+            ended = "was stopped by a callback" if state.stopped_early else "had ended"
+            other_way = "" if state.stopped_early else " or raise epochs"
             print(
-                "Nothing was trained: the saved run had ended, and the model now has its weights. "
-                "To train with these settings, choose another checkpoint folder or raise epochs."
+                f"Nothing was trained: the saved run {ended}, and the model now has its weights. "
+                f"To train with these settings, choose another checkpoint folder{other_way}."
             )
         else:
             why = f": a callback stopped it after {place_of(state)}" if state.stopped_early else ""

@@ -30,6 +30,10 @@ _NOT_DISTRIBUTED = (
     "Its optimizer is not distributed, so each rank trained alone. Use hvdnb.fit, or wrap the "
     "optimizer in hvd.DistributedOptimizer; load a saved model with hvd.load_model."
 )
+_REPEATED = (
+    "model.fit did not share the work, so every rank has repeated the same training. "
+    "To train faster, call hvdnb.fit(model, ...) instead."
+)
 CHANGED_ON_ONE_RANK = (
     "Gradients were averaged, so a callback or the model's own train_step changes weights "
     "differently by rank. hvdnb.check_sync(model) names them."
@@ -164,7 +168,11 @@ def _fit(model: Any, callbacks: list[Any], proceed: Callable[[list[Any]], Any]) 
     if reducer is None or not reducer.process_set.included():
         history = proceed(callbacks)
         if reducer is None:
-            replicas.record_fit(model, _NOT_DISTRIBUTED)
+            is_stock = all(
+                code.__module__.startswith(("keras.", "tf_keras."))
+                for code in (model.train_step, type(model.optimizer))
+            )  # Other code may average the gradients itself.
+            replicas.record_fit(model, _NOT_DISTRIBUTED, _REPEATED if is_stock else "")
         return history
 
     process_set = reducer.process_set

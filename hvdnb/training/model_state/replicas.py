@@ -310,7 +310,7 @@ def check_sync(model: keras.Model) -> None:
         raise HvdnbError("\n".join([heading, *lines, remedy]))
 
 
-def record_fit(model: Any, cause: str) -> None:
+def record_fit(model: Any, cause: str, remark_if_equal: str = "") -> None:
     """For the drift guard. The notebook compares, as other ranks may never get here."""
     if worker().size > 1 and not worker().spec.no_drift_check:
         constants = constants_of(_shared_layers(model))
@@ -318,4 +318,4 @@ def record_fit(model: Any, cause: str) -> None:
             [digest(weight) for weight in shared_weights(model)],
             sorted((key, constant.digest) for key, constant in constants.items()),
         )
-        worker().fitted.append([model.name, str(total), cause])
+        worker().fitted.append([model.name, str(total), cause, remark_if_equal])

@@ -18,7 +18,7 @@ from hvdnb.worker.pushed_code import PushedCode
 from hvdnb.worker.questions import Questions
 from hvdnb.worker.scalars import as_float
 from hvdnb.worker.shell import Shell
-from hvdnb.worker.sweep import isolation
+from hvdnb.worker.sweep import isolation, misleading
 from hvdnb.worker.sweep.cell_names import CellNames
 from hvdnb.worker.sweep.optuna_trial import RemoteTrial
 
@@ -45,6 +45,8 @@ class Sweep:
         self._names = CellNames(shell.python_of(request.source), request.swept)
         isolation.warn_of_unequal_variables(worker(), None if function else self._names)
         isolation.warn_of_pushed_globals(worker(), pushed, self._names)
+        if worker().rank == 0:
+            misleading.warn_of_unused_values(worker(), shell.variables(), self._names)
 
     @contextmanager
     def scope(self, request: RunTrial) -> Iterator[None]:
@@ -56,6 +58,8 @@ class Sweep:
         with self._shell.scratch(fresh), isolation.own_random_numbers(rank, request.number):
             yield
         isolation.warn_of_changed_variables(rank)
+        if request.number == 0 and rank.rank == 0:
+            misleading.warn_of_last_batches(rank)
         rank.trial = None
         if rank.tasks:
             gc.collect()  # Models are cycles, and the next one needs the memory.
