@@ -287,7 +287,9 @@ class Cluster:
             )
 
     def _restore(self) -> str:
-        defined = set(self._session.names_starting_with("")) if self.running else set()
+        defined: set[str] = set()
+        if self.running:
+            defined = inspection.defined_names(self._session.alive().connection)
         self.start()
         with self._session.turn():
             return self._rescue.restore(self.size, self._session.call_on_each, defined)

@@ -67,6 +67,12 @@ def names_starting_with(connection: Connection, text: str) -> list[str]:
     return connection.result(future).names if wait([future], 1.0).done else []
 
 
+def defined_names(connection: Connection) -> set[str]:
+    """On rank 0, however long it takes to answer."""
+    (future,) = connection.send([0], Complete(""))
+    return set(connection.result(future).names)
+
+
 def log(connection: Connection, rank: int, lines: int | None) -> str:
     if connection.record.why_ended() is None:
         connection.ask_all(FlushLog(), 0.5)
