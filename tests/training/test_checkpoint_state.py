@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from packaging.version import Version
 from recipes import Batches, assert_replicas, classifier, data
 from released.make import FITS
 
@@ -250,7 +251,8 @@ def test_checkpoints_of_the_first_release_resume_exactly(cluster, kind, tmp_path
 
 def test_the_first_releases_nan_is_passed_over_and_its_graph_known(cluster, tmp_path, capsys):
     expected = released(cluster, tmp_path, "arrays", "nan")
-    with pytest.raises(CellError, match="wired otherwise"):
-        cluster.run(f"released_fit('arrays', '{tmp_path}', rewired=True)")
+    if Version(keras.__version__) >= Version("3.16"):  # An older one cannot rebuild that model.
+        with pytest.raises(CellError, match="wired otherwise"):
+            cluster.run(f"released_fit('arrays', '{tmp_path}', rewired=True)")
     assert_replicas(cluster.run(f"released_fit('arrays', '{tmp_path}')"), expected, 1e-6)
     assert "last good checkpoint" in said(capsys)

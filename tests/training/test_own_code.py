@@ -152,7 +152,7 @@ hvd.DistributedOptimizer(keras.optimizers.SGD(schedule), backward_passes_per_ste
 LEARNING = {
     "Normalization()": "x",
     "IntegerLookup(output_mode='one_hot', max_tokens=9, pad_to_max_tokens=True)": "y",
-    "Discretization(num_bins=3, output_mode='multi_hot')": "x",
+    "Discretization(num_bins=3)": "x",
     "TextVectorization(max_tokens=9, output_mode='tf_idf', pad_to_max_tokens=True)": "tf.strings.as_string(y)",
 }
 

@@ -186,7 +186,7 @@ def test_a_fit_goes_on_in_the_cell_that_caught_a_failure(clusters):
 
 def test_an_optimizer_that_needs_whole_weights_is_refused(cluster):
     source = """
-model = keras.Sequential([keras.layers.Dense(1)]); model.compile('lamb', 'mse')
+model = keras.Sequential([keras.layers.Dense(1)]); model.compile(keras.optimizers.Lamb(), 'mse')
 hvdnb.fit(model, np.eye(4), np.ones(4), shard_optimizer=True)"""
     with pytest.raises(CellError, match=r"Lamb may need a whole weight.*Leave out"):
         cluster.run(source)

@@ -8,6 +8,7 @@ pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import random, recipes
+from keras.src.backend.common import global_state
 from keras import layers
 x, y = recipes.data(40)
 class Own(layers.Layer):
@@ -19,6 +20,8 @@ class Own(layers.Layer):
 def centred():
     return recipes.classifier(Own(lambda t: t - tf.reduce_mean(t, 0)))
 def noisy():
+    # Older releases of Keras keep this generator when they are seeded.
+    global_state.set_global_attribute("global_seed_generator", None)
     keras.utils.set_random_seed(0)
     own = Own(lambda t: t + tf.random.normal(tf.shape(t)))
     return recipes.classifier(own, layers.Dropout(0.3), layers.BatchNormalization(), optimizer="clipped adam")

@@ -20,9 +20,11 @@ import multiprocessing
 forking = multiprocessing.get_context("fork"); go = forking.Event()
 child = forking.Process(target=lambda: go.wait() and print("forked"))
 child.start(); hvd.allreduce(t)
-tf.print("native"); os.system("echo child")
+os.system("echo child")
 go.set(); child.join()
 """)
+    # In one cell, the ranks could read the two streams in different orders.
+    cluster.run('tf.print("native")')
     assert tuple(capsys.readouterr()) == ("child\nforked\n", "native\n")
     assert re.search("absl::|I tensorflow/", (folder_of(cluster) / "rank-0.log").read_text())
 
