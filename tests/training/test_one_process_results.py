@@ -1,3 +1,5 @@
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -280,3 +282,28 @@ def bag_of_words(fit, size):
 def test_adam_on_a_sparse_input_whose_columns_several_ranks_use(cluster):
     found = cluster.run(lambda: bag_of_words(hvdnb.fit, 4))
     assert_replicas(found, bag_of_words(keras.Model.fit, 8))
+
+
+@pytest.mark.parametrize("start", [2, 9])
+def test_ranks_that_number_their_layers_differently_report_one_set_of_metrics(
+    cluster, start, tmp_path
+):
+    def train(on_workers):
+        # As if rank 1 had made more layers before. From 9, they also sort in another order.
+        first = start if on_workers and os.environ["RANK"] == "1" else 1
+        names = [f"dense_{first}", f"dense_{first + 1}"]
+        keras.utils.set_random_seed(0)
+        x = np.random.default_rng(0).normal(size=(22, 4)).astype("float32")
+        source = keras.Input((4,))
+        model = keras.Model(source, [keras.layers.Dense(4, name=name)(source) for name in names])
+        model.compile("sgd", "mse", metrics=[["mae"], ["mae"]])
+        y = [x, 3 * x]
+        if on_workers:
+            for epochs in (1, 2):
+                hvdnb.fit(model, x, y, 4, epochs, shuffle=False, checkpoint=tmp_path)
+            return hvdnb.evaluate(model, x, y, batch_size=11)
+        model.fit(x, y, 8, 2, shuffle=False, verbose=0)
+        return model.evaluate(x, y, 22, verbose=0, return_dict=True)
+
+    first, second = cluster.run(train, True)
+    assert first == second == pytest.approx(train(False), abs=1e-5)

@@ -203,7 +203,7 @@ def test_a_layer_can_be_adapted_after_it_has_travelled(workers):
 
 def test_keras_2_sends_a_bare_layer_and_refuses_one_of_keras_3(legacy):
     assert_round_trip(legacy, ONLY_AS_COPIES["bare_layer"])
-    with pytest.raises(hvdnb.HvdnbError, match="of Keras 3, and the workers run Keras 2"):
+    with pytest.raises(hvdnb.HvdnbError, match="Keras 3 object, and the workers run Keras 2"):
         legacy.push(layer=keras.layers.Dense(1))
 
 

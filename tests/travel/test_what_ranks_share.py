@@ -28,10 +28,12 @@ v = np.array([1.0, 3.0]) * (r + 1)
     assert found[1] == [[3, 9], [1.5, 4.5], [12, 36], [3, 9], [3, 9], [1, 3, 2, 6], [2, 6], [9]]
 
 
-def test_without_a_seed_only_sets_are_alike(cluster):
-    first, second = cluster.run(
-        "list(set('abcdefgh')), np.random.rand(), sys.flags.hash_randomization"
-    )
+def test_without_a_seed_only_sets_are_alike():
+    with hvdnb.Cluster(workers=2, framework="none") as cluster:  # Tests seed the shared ones.
+        first, second = cluster.run(
+            "import sys, numpy as np\n"
+            "list(set('abcdefgh')), np.random.rand(), sys.flags.hash_randomization"
+        )
     assert first[0] == second[0] and first[1] != second[1] and not first[2]
 
 

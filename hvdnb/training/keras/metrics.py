@@ -122,9 +122,16 @@ def combined_logs(
     if not reports:
         return {}
     values, sources_by_rank, weights, results = zip(*reports, strict=True)
+    # Keras numbers unnamed layers by how many a process has made, and names metrics after them.
+    # So a rank that has made more, as in a sweep, has other names. The first rank's are used.
+    named_alike = [
+        sources
+        for sources, own in zip(sources_by_rank, results, strict=True)
+        if own.keys() == results[0].keys()
+    ]
     logs = {}
     for name in values[0]:
-        metrics = set.intersection(*(each[name] for each in sources_by_rank))
+        metrics = set.intersection(*(each[name] for each in named_alike))
         if metrics:
             logs[name] = results[0][name if name in metrics else min(metrics)]
         else:  # As in Keras, a value that no metric tracks is that of the last batch.
