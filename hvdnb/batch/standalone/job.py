@@ -33,8 +33,7 @@ from hvdnb.worker.pushed_code import PushedCode
 
 _HASHES_DIFFER = (
     "Python's sets have a different order on each rank. Give them all the same number in "
-    f"{HASH_SEED}, "
-    "and start Python without -E, -I or -R."
+    f"{HASH_SEED}, and start Python without -E, -I or -R."
 )
 
 
