@@ -1,5 +1,6 @@
 """Stacks and tracebacks, cut down to the lines that users wrote."""
 
+import gc
 import re
 import sys
 import sysconfig
@@ -7,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -19,6 +21,7 @@ MAIN_THREAD = threading.main_thread().ident or 0
 # File names that IPython and cloudpickle made up for users' code, and what to call them.
 CELL_NAMES = {"<dynamic-code>": "Sent function"}
 
+_GC_LOCK = threading.RLock()
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + "/", "<")
 _LIBRARY_MARKS = (
     "/site-packages/",
@@ -64,24 +67,46 @@ def _format(frames: Iterable[traceback.FrameSummary]) -> str:
     return "".join(lines)
 
 
-def main_frame() -> FrameType:
-    return sys._current_frames()[MAIN_THREAD]
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """For reading `f_back` or `f_locals` of a frame that runs in another thread.
+
+    Python 3.11 may collect in the middle of those. A finaliser then lets the other thread go on,
+    and the reader crashes, or deadlocks in `sys._current_frames` (CPython's issue 106883).
+    """
+    with _GC_LOCK:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(0)  # Not gc.disable(), which a cell may be using at the same moment.
+        try:
+            yield
+        finally:
+            gc.set_threshold(*thresholds)
+
+
+def main_frames() -> list[FrameType]:
+    """The main thread's frames, the innermost first."""
+    with no_garbage_collection():
+        return [frame for frame, _ in traceback.walk_stack(sys._current_frames()[MAIN_THREAD])]
+
+
+def _main_lines() -> traceback.StackSummary:
+    """The outermost first."""
+    return traceback.StackSummary.extract([(each, each.f_lineno) for each in main_frames()[::-1]])
 
 
 def main_stack() -> str:
     """The main thread's stack from the user's first line down."""
-    frames = traceback.extract_stack(main_frame())
+    frames = _main_lines()
     first = next((i for i, frame in enumerate(frames) if is_users(frame.filename)), -5)
     return _format(frames[first:]).rstrip()
 
 
 def in_tensorflow() -> bool:
-    return "/tensorflow/python/" in main_frame().f_code.co_filename
+    return "/tensorflow/python/" in main_frames()[0].f_code.co_filename
 
 
 def waiting_place(activity: str) -> str:
-    frames = traceback.extract_stack(main_frame())
-    place = _format(frame for frame in frames if is_users(frame.filename))
+    place = _format(frame for frame in _main_lines() if is_users(frame.filename))
     return (place + (f"  ({activity})" if activity else "")).rstrip()
 
 

@@ -30,16 +30,16 @@ class TensorFlowActivity(HorovodActivity):
 
 def in_collective(kind: str) -> bool:
     """`kind` starts the operations' names: "horovod", or "collective" for tf.distribute's."""
-    frames = [frame for frame, _ in traceback.walk_stack(stacks.main_frame())]
+    frames = stacks.main_frames()
     if kind == "collective" and any(f.f_code.co_filename.endswith(_STRATEGY_FILE) for f in frames):
         return True
     innermost = frames[0]
     if innermost.f_code.co_name != "quick_execute":
         return innermost.f_code.co_name.startswith(f"{kind}_")
-    operations = {str(innermost.f_locals.get("op_name"))}
-    for frame in frames[:4]:
-        if frame.f_code.co_name == "call_flat":
-            operations |= _operations(frame.f_locals["self"])
+    with stacks.no_garbage_collection():
+        name = str(innermost.f_locals.get("op_name"))
+        functions = [f.f_locals["self"] for f in frames[:4] if f.f_code.co_name == "call_flat"]
+    operations = {name}.union(*map(_operations, functions))
     return any(operation.lower().startswith(kind) for operation in operations)
 
 

@@ -91,14 +91,15 @@ class Debugger:
     def _frames(self) -> list[FrameType]:
         if self._is_post_mortem and self._kept:
             return [frame for frame, _ in traceback.walk_tb(self._kept.error.__traceback__)]
-        return [frame for frame, _ in traceback.walk_stack(stacks.main_frame())][::-1]
+        return stacks.main_frames()[::-1]
 
     def _locals_of(self, frame: FrameType) -> Mapping[str, Any]:
         # Before Python 3.13, reading f_locals undoes what was assigned at the prompt.
         state = vars(self._session) if self._session else {}
         if state.get("curframe") is frame and "curframe_locals" in state:
             return state["curframe_locals"]
-        return frame.f_locals
+        with stacks.no_garbage_collection():
+            return frame.f_locals
 
     def _set_trace(self, *_: Any, **__: Any) -> None:
         if not self._questions.is_main_thread:
