@@ -66,7 +66,7 @@ def drift_warnings(job: JobReport) -> list[str]:
         return []
     warnings = []
     for replicas in zip(*fitted.values(), strict=True):
-        groups = group_ranks({rank: r[1] for rank, r in zip(fitted, replicas, strict=True)})
+        groups = group_ranks({rank: r.digest for rank, r in zip(fitted, replicas, strict=True)})
         name, _, cause, remark_if_equal = replicas[0]
         if len(groups) == 1 and len(replicas) > 1 and remark_if_equal:
             warnings.append(f"hvdnb: {remark_if_equal}")

@@ -9,6 +9,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from hvdnb.errors import SetupError
+
 NVIDIA_MASK = "CUDA_VISIBLE_DEVICES"
 # ROCm applies this one first; HIP's mask, or else CUDA's, then counts among what is left.
 _ROCM_MASK = "ROCR_VISIBLE_DEVICES"
@@ -42,6 +44,18 @@ def visible_gpus(environment: Mapping[str, str] = os.environ) -> tuple[tuple[Gpu
         return gpus, _ROCM_MASK
     mask = _HIP_MASK if _HIP_MASK in environment else NVIDIA_MASK
     return _masked(gpus, environment.get(mask)), mask
+
+
+def device_index(entry: str, mask: str, rank: int) -> int:
+    """The number by which a framework in this process knows the rank's GPU."""
+    # With MIG, or a launcher that gives each task its own device, the mask holds only this one.
+    visible = os.environ.get(mask, "").split(",")
+    if entry not in visible:
+        raise SetupError(
+            f"Rank {rank} is to use GPU {entry}, but {mask} has become {','.join(visible)!r}. "
+            "Check that neither the container image nor a shell start-up file sets that variable."
+        )
+    return visible.index(entry)
 
 
 def _masked(installed: Sequence[Gpu], mask: str | None) -> tuple[Gpu, ...]:

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # The type of the Jupyter messages that carry them.
 EVENT = "hvdnb_event"
@@ -136,12 +136,22 @@ class Stalled(Event):
     remedy: str = "For uneven data, use hvdnb.fit."
 
 
+class FittedModel(NamedTuple):
+    """A rank's copy of a model that the job has trained, for the drift guard."""
+
+    name: str
+    digest: str
+    cause_if_different: str
+    remark_if_equal: str = ""
+
+
 @dataclass(frozen=True)
 class Finished(Event):
-    """The job is over on all ranks. `parts` are the sizes of the result's buffers, and `fitted`
-    holds for each model trained: a name, a digest, what to say if the ranks' digests differ, and
-    what to say if they do not."""
+    """The job is over on all ranks. `parts` are the sizes of the result's buffers."""
 
     interrupted: bool = False
     parts: list[int] = field(default_factory=list)
-    fitted: list[list[str]] = field(default_factory=list)
+    fitted: list[FittedModel] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.fitted[:] = [FittedModel(*each) for each in self.fitted]  # JSON has made them lists.

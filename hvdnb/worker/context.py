@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from hvdnb.config.spec import ClusterSpec
 from hvdnb.errors import UsageError
-from hvdnb.protocol.events import Event
+from hvdnb.protocol.events import Event, FittedModel
 from hvdnb.worker.rescue.scattered import Scattered
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Worker:
     jobs: int = 0
     # Of the current job: how many progress tasks it began, and what it trained.
     tasks: int = 0
-    fitted: list[list[str]] = field(default_factory=list)
+    fitted: list[FittedModel] = field(default_factory=list)
     # The reporters of hvdnb.progress, by where it was called.
     loops: dict[tuple, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)

@@ -131,6 +131,16 @@ def test_a_failing_rank_fails_the_job_without_a_restart(folder):
     assert "rank 1 failed" in log and "a.py, line 3\n    sys.exit(3)\nSystemExit: 3" in log
 
 
+def test_workers_that_cannot_be_freed_are_ended_and_not_replaced(folder):
+    (folder / "a.py").write_text(
+        "from mpi4py import MPI\nassert MPI.COMM_WORLD.rank == 0\nMPI.COMM_WORLD.Barrier()\n"
+    )
+    options = ["-n", "2", "--framework", "none", "--restart-after", "6s"]
+    status, log = finished([*HVDNB, "run", *options, "a.py"], folder)
+    assert status == 1 and "AssertionError" in log, log
+    assert "the workers are ended (see" in log and "so the workers were ended" in log
+
+
 @pytest.mark.timeout(2 * SECONDS)
 def test_a_terminated_notebook_saves_first_and_resumes(folder):
     start = "%load_ext hvdnb\n%matplotlib inline\n%hvd start -N 9 --keep --env SLOW_STEP=5"

@@ -11,6 +11,7 @@ import pytest
 
 from hvdnb.cli.main import main
 from hvdnb.config.values import format_indices
+from hvdnb.errors import SetupError
 from hvdnb.placement import gpus
 from hvdnb.placement.gpus import Gpu, visible_gpus
 from hvdnb.placement.quota import cpu_quota
@@ -137,6 +138,13 @@ assert tf.config.get_visible_devices("GPU") == cards[:1]
 state._physical_devices.pop()
 assert "does not see the GPUs" in pin_gpu(tf.config, second, "CUDA_VISIBLE_DEVICES")[0]
 """
+
+
+def test_a_mask_that_has_lost_the_workers_gpu_is_named(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    assert gpus.device_index("5", "CUDA_VISIBLE_DEVICES", rank=1) == 1
+    with pytest.raises(SetupError, match=r"Rank 1 is to use GPU 3, but CUDA_\w+ has become '2,5'"):
+        gpus.device_index("3", "CUDA_VISIBLE_DEVICES", rank=1)
 
 
 def test_a_worker_takes_its_gpu_and_the_tutorials_lines_still_work():

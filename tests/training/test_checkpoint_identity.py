@@ -193,6 +193,20 @@ def test_other_settings_are_named_with_both_values(cluster, tmp_path, capsys):
     assert "already complete" in said(capsys)
 
 
+def test_more_epochs_are_not_advised_for_a_run_that_a_callback_stopped(cluster, tmp_path, capsys):
+    def fit(batch_size):
+        early = keras.callbacks.EarlyStopping("loss", min_delta=9)
+        options = {"epochs": 9, "callbacks": [early], "checkpoint": tmp_path}
+        hvdnb.fit(classifier(), *data(16), batch_size=batch_size, **options)
+
+    cluster.run(fit, 4)
+    cluster.run(fit, 4)
+    assert "already complete: a callback stopped it after epoch 2" in said(capsys)
+    cluster.run(fit, 2)
+    text = said(capsys)
+    assert "the saved run was stopped by a callback" in text and "raise epochs" not in text
+
+
 def test_a_live_or_loaded_model_whose_rate_has_moved_resumes_quietly(cluster, tmp_path, capsys):
     def fit_in_turns():
         def fit(model, epochs, *callbacks):

@@ -21,6 +21,11 @@ def test_no_framework_is_loaded(plain):
     )
 
 
+def test_code_for_torchrun_is_told_of_the_framework(plain):
+    with pytest.raises(hvdnb.CellError, match="start the workers with --framework torch"):
+        plain.run("os.environ['LOCAL_WORLD_SIZE']")
+
+
 def test_shard_once_and_progress(plain, tmp_path, capsys):
     plain.push(x=np.arange(5), path=tmp_path / "calls")
     found = plain.run(

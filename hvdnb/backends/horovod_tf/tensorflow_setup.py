@@ -8,10 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from hvdnb.config.spec import ClusterSpec
-from hvdnb.errors import SetupError
 from hvdnb.internals.keras import KERAS, KERAS_2
 from hvdnb.internals.tensorflow import TENSORFLOW
-from hvdnb.placement.gpus import taken_memory
+from hvdnb.placement.gpus import device_index, taken_memory
 from hvdnb.placement.layout import Placement
 from hvdnb.system.ports import port_of, reserve_port
 
@@ -109,15 +108,7 @@ def _cpu_flags() -> list[str]:
 
 def pin_gpu(config: Any, placement: Placement, gpu_mask: str) -> list[str]:
     gpus, own = config.list_physical_devices("GPU"), (placement.gpu or "").split(",")
-    # With MIG, or a launcher that gives each task its own device, the mask holds only this one.
-    visible = os.environ.get(gpu_mask, "").split(",")
-    if own[0] not in visible:
-        raise SetupError(
-            f"Rank {placement.rank} is to use GPU {placement.gpu}, but {gpu_mask} has become "
-            f"{','.join(visible)!r}. Check that neither the container image nor a shell start-up "
-            "file sets that variable."
-        )
-    position = visible.index(own[0])
+    position = device_index(own[0], gpu_mask, placement.rank)
     if position >= len(gpus):
         config.set_visible_devices([], "GPU")
         return [

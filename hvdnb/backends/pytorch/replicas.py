@@ -10,6 +10,7 @@ from hvdnb.backends.pytorch.host_tensors import as_bytes, on_host
 from hvdnb.backends.pytorch.steps import Steps, parameters_of
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import HvdnbError, UsageError
+from hvdnb.protocol.events import FittedModel
 from hvdnb.serialization.torch_objects import is_sharded
 from hvdnb.worker import exchange
 from hvdnb.worker.context import worker
@@ -65,4 +66,4 @@ def record_trained(steps: Steps) -> None:
         if wrapper is not None:
             name = type(wrapper.module).__name__
         cause = steps.drift_despite_averaging if replicas else steps.drift_without_averaging
-        worker().fitted.append([name, digest(parameters), cause, ""])
+        worker().fitted.append(FittedModel(name, digest(parameters), cause))

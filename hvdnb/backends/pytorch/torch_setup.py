@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from hvdnb.errors import SetupError
 from hvdnb.internals.torch import TORCH
+from hvdnb.placement.gpus import device_index
 from hvdnb.worker.backend import RankSetup
 
 # Of a card that workers share. The rest is for each one's CUDA context.
@@ -66,19 +67,13 @@ def _choose_device(setup: RankSetup) -> list[str]:
     import torch
 
     own = (setup.placement.gpu or "").split(",")[0]
-    visible = os.environ.get(setup.gpu_mask, "").split(",")
-    if own not in visible:
-        raise SetupError(
-            f"Rank {setup.world.rank} is to use GPU {own}, but {setup.gpu_mask} has become "
-            f"{','.join(visible)!r}. Check that neither the container image nor a shell start-up "
-            "file sets that variable."
-        )
-    if visible.index(own) >= torch.cuda.device_count():
+    index = device_index(own, setup.gpu_mask, setup.world.rank)
+    if index >= torch.cuda.device_count():
         return [
             "PyTorch does not see the GPUs, so the workers compute on CPUs. "
             "Install a build of torch for them, or start with --gpus none."
         ]
-    torch.cuda.set_device(visible.index(own))
+    torch.cuda.set_device(index)
     if (sharers := setup.spec.workers_per_gpu) > 1:
         torch.cuda.set_per_process_memory_fraction(_SHARED_MEMORY / sharers)
     return []

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hvdnb.config.values import name_ranks
 from hvdnb.errors import HvdnbError, UsageError
 from hvdnb.internals.keras import all_layers
+from hvdnb.protocol.events import FittedModel
 from hvdnb.training import process_sets, settings
 from hvdnb.training.data import hashing
 from hvdnb.training.gradients import replicated
@@ -318,4 +319,4 @@ def record_fit(model: Any, cause: str, remark_if_equal: str = "") -> None:
             [digest(weight) for weight in shared_weights(model)],
             sorted((key, constant.digest) for key, constant in constants.items()),
         )
-        worker().fitted.append([model.name, str(total), cause, remark_if_equal])
+        worker().fitted.append(FittedModel(model.name, str(total), cause, remark_if_equal))
