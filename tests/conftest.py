@@ -14,6 +14,8 @@ settings.load_profile("seeded")
 # A shell's background job starts with interrupts ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# These folders need three and four workers with TensorFlow, which take long to start twice.
+USE_THE_TRAINING_CLUSTERS = ("differential", "worker")
 
 AS_ON_A_GPU = """
 import keras
@@ -39,7 +41,9 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [i for i in items if bool(i.get_closest_marker("gpu")) == config.getoption("gpu")]
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+            folder = item.path.parent.name
+            group = "training" if folder in USE_THE_TRAINING_CLUSTERS else folder
+            item.add_marker(pytest.mark.xdist_group(group))
         if item.get_closest_marker("timing_bound"):
             item.add_marker(pytest.mark.flaky(reruns=1, only_rerun="TooSlow"))
 

@@ -119,6 +119,7 @@ def run_tfjob(folder, *cells):
         return [(pod.wait(SECONDS), pod.log.read_text()) for pod in pods]
 
 
+@pytest.mark.long
 def test_the_tfjobs_command_trains_when_started_twice(tmp_path):
     pods = run_tfjob(tmp_path, *MEANING, STRATEGY_LOOP, SAVE)
     assert [status for status, _ in pods] == [0, 0], "\n".join(log for _, log in pods)

@@ -179,6 +179,7 @@ def test_the_form_keeps_what_the_user_wrote(sidebar, lab):
     assert lab.sources() == [written, timed]
 
 
+@pytest.mark.long
 def test_each_notebook_keeps_and_commands_its_own_workers(sidebar, lab):
     page, dialog = lab.page, lab.page.locator(".jp-Dialog")
     ada, bob = row(sidebar, "ada"), row(sidebar, "bob")
@@ -292,6 +293,7 @@ def test_large_and_waiting_clusters_fit_a_narrow_window_in_both_themes(sidebar, 
     lab.set_theme("Light")
 
 
+@pytest.mark.long
 def test_after_a_reload_the_row_has_the_progress_the_result_and_the_way_back(sidebar, lab):
     loop = """%%hvd
 import os, time

@@ -157,6 +157,7 @@ TRACKED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_mlflow_and_tensorboard_record_one_run_with_the_metrics_of_all_rows(tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

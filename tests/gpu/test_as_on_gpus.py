@@ -119,6 +119,7 @@ def test_an_embeddings_last_bits_are_evened_out_and_real_drift_is_not(shared_car
         shared_card.run(EMBEDDING.format(1e-2))
 
 
+@pytest.mark.long
 def test_a_horovod_without_nccl_is_named_with_its_cost():
     with pretending() as cluster:
         assert "has no NCCL" in cluster.status() and "hvdnb[gpu]" in cluster.status()
@@ -142,6 +143,7 @@ def doctor():
     return done.returncode, [finding for finding in findings if finding["check"].startswith("gpu ")]
 
 
+@pytest.mark.long
 def test_the_doctor_says_when_there_is_no_gpu():
     status, (finding,) = doctor()
     assert status == 1 and "No GPU is visible" in finding["detail"]

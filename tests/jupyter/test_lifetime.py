@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import Kernel, eventually, folder_of, processes_of
+from support import Kernel, eventually, folder_of, long, processes_of
 
 import hvdnb
 from hvdnb.client import registry
@@ -26,7 +26,7 @@ def command(*words):
     return subprocess.check_output([sys.executable, "-m", "hvdnb", *words], text=True)
 
 
-@pytest.mark.parametrize("ending", ["kill", "restart"])
+@pytest.mark.parametrize("ending", ["kill", long("restart")])
 def test_workers_and_their_children_die_with_the_kernel(plain, new_kernel, ending):
     kernel = new_kernel()
     kernel.ok("%hvd start -n 2 --framework none --name mortal")
@@ -63,6 +63,7 @@ def test_kept_workers_are_found_again_also_in_mid_cell(new_kernel):
     assert "were stopped" in third.run("%%hvd\npass").error
 
 
+@pytest.mark.long
 def test_other_options_replace_the_workers_and_stop_ends_them(new_kernel, tmp_path):
     kernel = new_kernel()
     kernel.ok("%hvd start -n 1 --framework none --name one")

@@ -9,6 +9,7 @@ import pip
 import pytest
 from bed_support import AWKWARD
 from sandbox import Sandbox
+from support import long
 from testbed.hosts import NODES
 
 pytestmark = pytest.mark.system
@@ -131,7 +132,7 @@ def write_wheel(folder):
             wheel.writestr(name, text)
 
 
-@pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.parametrize("is_shared", [long(True), False])
 def test_pip_runs_once_for_each_environment(notebook, hosts, ssh, is_shared):
     sandbox = Sandbox((hosts.shared if is_shared else hosts.private) / f"{time.monotonic_ns()}")
     (sandbox.packages / "pip").symlink_to(os.path.dirname(pip.__file__))

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from bed_support import Notebook
-from support import eventually
+from support import eventually, long
 
 pytestmark = pytest.mark.system
 
@@ -37,7 +37,9 @@ def test_restarts_and_the_same_start_line_stay_in_the_job(notebook, slurm):
     notebook.assert_surroundings_arrive()
 
 
-@pytest.mark.parametrize("ending", ["%hvd stop", "hvdnb stop", "time", "scancel", "other options"])
+@pytest.mark.parametrize(
+    "ending", ["%hvd stop", long("hvdnb stop"), "time", long("scancel"), long("other options")]
+)
 def test_a_job_without_workers_is_given_up(notebook, slurm, ending):
     notebook.ok(f"{START} --name idle --idle-timeout {'4s' if ending == 'time' else '1h'}")
     assert "is kept for" in notebook.run(DIE).error

@@ -18,7 +18,8 @@ def slow_link(hosts):
         hosts.lift_limit(name)
 
 
-@pytest.mark.parametrize("width", [1500, long(4096)])
+@pytest.mark.long
+@pytest.mark.parametrize("width", [1500, 4096])
 def test_bytes_on_the_move_are_no_stall(notebook, ssh, slow_link, width):
     notebook.ok(f"%hvd start -H node1:1,node2:1 --restart-after 4s {ssh}")
     notebook.ok(f"""%%hvd

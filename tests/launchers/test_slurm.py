@@ -150,9 +150,8 @@ def test_a_slow_prolog_is_waited_for(notebook, slurm):
     assert not slurm.prolog_hold.exists() and notebook.on_workers("1 + 1") == [2]
 
 
-@pytest.mark.parametrize(
-    "step", [long([]), ["srun", "-N1", "-n1", "--mpi=pmix"]], ids=["salloc", "srun"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("step", [[], ["srun", "-N1", "-n1", "--mpi=pmix"]], ids=["salloc", "srun"])
 def test_inside_an_allocation(notebook, hosts, slurm, local_weights, step):
     state = str(hosts.shared / "state")
     inside = Notebook(hosts, slurm, ["salloc", "-N2", "-n2", *step], XDG_STATE_HOME=state)

@@ -159,6 +159,7 @@ def test_a_sharded_optimizer_is_named_as_lost(workers, tmp_path, capsys):
     workers.run("hvdnb.fit(model, x, y, 4, verify=False, shard_optimizer=True)")
 
 
+@pytest.mark.long
 def test_a_resize_keeps_training_as_one_process_would(workers, tmp_path, capsys):
     workers.start().push(dead=-1, folder=str(tmp_path))
     workers.run(COMMON)

@@ -11,7 +11,6 @@ import psutil
 import pytest
 from sandbox import SETUP, START, Sandbox, mpich_sandbox, separate_prefix, survivors
 from site_build import site_horovod
-from support import long
 
 from hvdnb.toolchain import find_mpi
 from hvdnb.toolchain.horovod.source import obtain_source
@@ -70,7 +69,8 @@ def test_the_first_start_in_a_notebook_sets_up_with_a_progress_widget(tmp_path):
     assert sandbox.horovod_entries()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, long(signal.SIGKILL)])
+@pytest.mark.long
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_offline_build_leaves_nothing_behind(tmp_path, ending):
     source = obtain_source(None, report_nothing)
     path = f"{os.path.dirname(obtain_cmake(report_nothing))}:{os.environ['PATH']}"

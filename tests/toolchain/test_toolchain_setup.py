@@ -88,6 +88,7 @@ def test_a_broken_horovod_of_the_users_is_not_replaced_unasked(sandbox):
     assert module.exists()
 
 
+@pytest.mark.long
 def test_two_starts_at_once_install_the_cached_wheel_once(tmp_path):
     key = choose_recipe(Choices(gpu=False)).key
     require(any(cache_folder().glob(f"wheels/{key}/*/*.whl")), "the wheel of `hvdnb setup --cpu`")

@@ -42,7 +42,7 @@ OPTIMIZERS = {
     "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True, epsilon=1e-3),
     "sgd": lambda: optimizers.SGD(0.1),
 }
-QUICK = ("clipped by norm", "clipped by global norm", "accumulating", "loss scale")
+QUICK = ("clipped by global norm", "accumulating")
 
 
 class OwnStep(keras.Sequential):
@@ -95,15 +95,17 @@ def test_each_optimizer_gives_the_weights_and_state_of_one_process(clusters, nam
     assert_replicas(clusters(3).run(lambda: fit(build(name))), alone(build(name)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
-    [long({"jit_compile": True}), {"run_eagerly": True}, {"kind": OwnStep}],
+    [{"jit_compile": True}, {"run_eagerly": True}, {"kind": OwnStep}],
     ids=["xla", "eager", "own step"],
 )
 def test_other_kinds_of_step(clusters, options):
     assert_replicas(clusters(3).run(lambda: fit(build(**options))), alone(build(**options)))
 
 
+@pytest.mark.long
 def test_sharded_and_whole_fits_take_turns(clusters):
     def train():
         model = build()
@@ -140,6 +142,7 @@ def test_a_checkpoint_resumes_on_another_number_of_workers(clusters, tmp_path):
     assert_replicas(found, alone(build(), epochs=3))
 
 
+@pytest.mark.long
 def test_what_callbacks_save_and_load(clusters, tmp_path, capsys):
     def train():
         model, early = build(), tmp_path / "early.weights.h5"
@@ -171,6 +174,7 @@ def test_the_state_is_whole_after_one_rank_has_failed(clusters):
     assert_close(state(cluster.pull("model", rank=2)), alone(build(), epochs=1))
 
 
+@pytest.mark.long
 def test_a_fit_goes_on_in_the_cell_that_caught_a_failure(clusters):
     def train():
         model = build("adagrad")

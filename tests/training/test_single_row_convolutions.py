@@ -41,6 +41,7 @@ def train(fit, predict):
     return model.get_weights(), predict(model, x, 2, 0), model(x[:1]).numpy()
 
 
+@pytest.mark.long
 def test_the_results_are_the_same_without_the_reference_kernel(without_avx_512, capsys):
     def in_both_ways():
         import ctypes

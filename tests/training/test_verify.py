@@ -2,7 +2,7 @@
 
 import pytest
 from recipes import assert_close
-from support import assert_healthy, notes
+from support import assert_healthy, long, notes
 
 pytestmark = pytest.mark.slow
 
@@ -76,8 +76,8 @@ def test_dropout_noise_and_batch_statistics_are_set_aside(run, capsys):
     [
         "x, y, 4",
         "(tf.data.Dataset.from_tensor_slices((x, y)).shuffle(40).batch(4),)",
-        "(recipes.Batches(x, y, 4),)",
-        "(iter([(x[i : i + 4], y[i : i + 4]) for i in range(0, 40, 4)]),)",
+        long("(recipes.Batches(x, y, 4),)"),
+        long("(iter([(x[i : i + 4], y[i : i + 4]) for i in range(0, 40, 4)]),)"),
     ],
 )
 def test_verifying_changes_no_result_and_no_random_state(run, data):

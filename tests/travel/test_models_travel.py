@@ -172,6 +172,7 @@ def test_a_model_is_the_same_function_there_and_back(workers, case):
     assert_round_trip(workers, (FUNCTIONS | ONLY_AS_COPIES)[case])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", FUNCTIONS)
 def test_so_is_a_model_of_keras_2(legacy, case):
     assert_round_trip(legacy, FUNCTIONS[case])

@@ -97,6 +97,7 @@ def test_workers_with_their_own_packages_keep_the_order_around_them(monkeypatch)
     assert sys.path == expected
 
 
+@pytest.mark.long
 def test_an_exported_script_under_another_launcher_shares_the_same(tmp_path):
     notebook = write_notebook(
         tmp_path,

@@ -163,13 +163,13 @@ def memory_limit():
 
 
 @pytest.mark.system
-def test_the_memory_limit_is_named(cluster, memory_limit):
-    worker = cluster.run("os.getpid()")[1]
+def test_the_memory_limit_is_named(plain, memory_limit):
+    worker = plain.run("os.getpid()")[1]
     memory_limit.write_text(str(worker))
     time.sleep(2.5)  # Its sentinel looks once a second which group the worker is in.
     with pytest.raises(ClusterError, match=r"Rank 1 on .*SIGKILL.*memory limit"):
-        cluster.run("if r: np.ones(10**9)\nhvd.allreduce(t)")
-    assert cluster.recover().run("r, kept") == [(0, "kept"), (1, "kept")]
+        plain.run("if r: np.ones(10**9)\nhvd.allgather_object(0)")
+    assert plain.recover().run("r, kept") == [(0, "kept"), (1, "kept")]
 
 
 @pytest.mark.system

@@ -128,6 +128,7 @@ def test_join_evens_out_loops_and_survives_being_abandoned(cluster):
     assert cluster.run(joined) == [[2], [2, 1]]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_users_settings_win_and_a_fusion_threshold_survives_many_inits(monkeypatch):
     monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "0")
