@@ -24,6 +24,7 @@ from batch_support import (
     write_notebook,
 )
 from bed_support import AWKWARD, QUICKSTART, assert_same_weights
+from sandbox import require
 from support import eventually
 from testbed.apptainer import apptainer_bin
 from testbed.hosts import NODES
@@ -172,13 +173,12 @@ def test_in_an_interactive_step_a_script_follows_its_start_line(hosts, slurm, fo
 def definitions():
     """Kubeflow's CustomResourceDefinitions, which are not part of this project."""
     named = os.environ.get("HVDNB_CRDS")
-    folders = [Path(named)] if named else sorted(Path(__file__).parents[3].glob("*/crds"))
-    files = [file for folder in folders for file in folder.glob("kubeflow.org_*.yaml")]
-    if not files:
-        pytest.skip("needs Kubeflow's definitions, in the folder that HVDNB_CRDS names")
+    files = sorted(Path(named).glob("kubeflow.org_*.yaml")) if named else []
+    require(files, "Kubeflow's definitions, in the folder that HVDNB_CRDS names")
     return files
 
 
+@pytest.mark.long  # CI cannot install the definitions.
 def test_manifests_pass_strict_validation(definitions, kubernetes, tmp_path):
     for file in definitions:
         kubernetes.kubectl("apply", "--server-side", "-f", "-", input=file.read_text())

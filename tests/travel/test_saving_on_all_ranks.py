@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from sandbox import require
 
 import hvdnb
 
@@ -82,7 +83,7 @@ def test_hosts_that_share_the_folder_write_whole_files_and_report_a_difference(
     try:
         os.setxattr(tmp_path, "user.probe", b"")
     except OSError:
-        pytest.skip("The temporary folder has no extended attributes.")
+        require(False, "a temporary folder with extended attributes")
     workers.run("from hvdnb.worker.context import worker; home = worker().folder")
     try:
         # Ranks on different hosts have different folders for their records.
