@@ -19,6 +19,7 @@ from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.system.logs import log
 from hvdnb.system.processes import ProcessId, die_with_parent
 from hvdnb.worker.memory_kills import MemoryKills
+from hvdnb.worker.mpi_start import explain_crash
 from hvdnb.worker.rescue import mpi_aborts
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
@@ -85,7 +86,7 @@ def _describe(who: str, status: int, files: RankFiles, kills: MemoryKills) -> st
     reason = f"{who} {fate}."
     with suppress(OSError):
         # The worker holds this file's descriptor, so its crash report is there.
-        report = files.crash.read_text(errors="replace")
+        report = explain_crash(files.crash.read_text(errors="replace"))
         users_part = re.split(r".* in (?:run_code|call_user_code)\n|Extension modules", report)[0]
         reason = f"{reason}\n{users_part[:2000]}".strip()
         if -status == signal.SIGABRT:  # Native code says why just before it aborts.

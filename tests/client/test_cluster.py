@@ -182,6 +182,15 @@ def test_a_launcher_that_fails_is_quoted_and_leaves_nothing():
     assert not processes_of(str(caught.value).split()[-1])
 
 
+def test_a_crash_while_mpi_starts_is_explained(tmp_path):
+    # Intel MPI dies like this of a network provider that it lacks.
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py/__init__.py").touch()
+    (tmp_path / "mpi4py/MPI.py").write_text("import ctypes; ctypes.string_at(0)")
+    with pytest.raises(ClusterError, match=r"(?s)SIGSEGV.*MPI could not start.*--interface"):
+        hvdnb.Cluster(workers=2, framework="none", env={"PYTHONPATH": str(tmp_path)}).start()
+
+
 def test_workers_that_form_no_world_are_refused(tmp_path):
     # As a container or a foreign launcher does, this hides the launcher from the ranks.
     wrapper = tmp_path / "isolate"
