@@ -24,7 +24,7 @@ from hvdnb.errors import EndReason, HvdnbError
 from hvdnb.placement.claims import Claims, with_claims
 from hvdnb.protocol import codec, leftovers
 from hvdnb.protocol.cluster_folder import KEY_FOLDER
-from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending
+from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending, mpi_start_failure
 from hvdnb.protocol.rank_files import RankFiles
 from hvdnb.protocol.worker_config import CONFIG_FILE, FOLDER_VARIABLE
 from hvdnb.system.children import Child
@@ -289,10 +289,7 @@ class Agent:
         for files in (RankFiles(folder, rank) for rank in self._ranks):
             with suppress(OSError), files.stderr.open(errors="replace") as stderr:
                 if found := re.search(r"(?s)Fatal error in \w*_Init.*", stderr.read(4096)):
-                    return (
-                        f"MPI could not start on {self._name}. {found[0].strip()}\n"
-                        "Check MPI's network settings, such as FI_PROVIDER, and --interface."
-                    )
+                    return mpi_start_failure(self._name, found[0].strip())
         return None
 
     def _handle(self, message: messages.ToAgent) -> None:

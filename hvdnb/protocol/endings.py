@@ -54,3 +54,10 @@ class Ending:
         with suppress(OSError, ValueError):
             reason = EndReason((folder / _REASON_FILE).read_text())
         return cls(reason, text)
+
+
+def mpi_start_failure(host: str, words: str) -> str:
+    return (
+        f"MPI could not start on {host}. {words}\n"
+        "Check MPI's network settings, such as FI_PROVIDER or OMPI_MCA_btl, and --interface."
+    )

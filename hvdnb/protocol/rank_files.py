@@ -4,7 +4,8 @@ import json
 import os
 import signal
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hvdnb.protocol import codec
@@ -22,6 +23,7 @@ class RankFiles:
             for kind in ("log", "stderr", "crash", "stack", "pid", "busy", "ending")
         )
         self._gave_up = folder / f"rank-{rank}.ended"
+        self._starting_mpi = folder / f"rank-{rank}.starting-mpi"
 
     def give_up(self, ending: Ending) -> None:
         """Tells the host's agent, also when MPI's launcher no longer passes output on."""
@@ -43,6 +45,18 @@ class RankFiles:
         if not process.is_alive():
             raise ProcessLookupError
         return process
+
+    @contextmanager
+    def starting_mpi(self) -> Iterator[None]:
+        """Leaves a mark if MPI ends the process, which it may do without a word."""
+        self._starting_mpi.touch()
+        try:
+            yield
+        finally:
+            self._starting_mpi.unlink(missing_ok=True)
+
+    def is_starting_mpi(self) -> bool:
+        return self._starting_mpi.exists()
 
     def mark_busy(self, is_busy: bool) -> None:
         with suppress(OSError):

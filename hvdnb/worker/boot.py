@@ -20,7 +20,6 @@ from hvdnb.serialization import keras_version
 from hvdnb.system.logs import log, log_to_folder
 from hvdnb.system.versions import with_untested_remark
 from hvdnb.worker.assembly import assemble
-from hvdnb.worker.mpi_start import start_mpi
 from hvdnb.worker.output import OutputPump
 from hvdnb.worker.sentinel import report_mpi_failure
 
@@ -61,10 +60,12 @@ def _serve(
     # An image's own settings may have replaced them. The mask has been narrowed since.
     os.environ.update({k: v for k, v in spec.environment.items() if k != config.gpu_mask})
     # Horovod can only be initialised again if MPI was initialised by someone else.
-    mpi = start_mpi()
-    world = mpi.COMM_WORLD
+    with files.starting_mpi():
+        from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
     if (world.size, world.rank) != (config.size, rank):
-        library = mpi.Get_library_version().splitlines()[0].split(",")[0]
+        library = MPI.Get_library_version().splitlines()[0].split(",")[0]
         text = (
             f"{config.size} workers were asked for, but rank {rank} finds itself rank "
             f"{world.rank} of {world.size}. The launcher ({config.mpiexec}) and the "

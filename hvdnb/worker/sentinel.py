@@ -14,12 +14,12 @@ from pathlib import Path
 
 from hvdnb.config.batch_mode import is_batch_job
 from hvdnb.errors import EndReason
-from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending
+from hvdnb.protocol.endings import FIRST_CAUSE_FILE, Ending, mpi_start_failure
 from hvdnb.protocol.rank_files import RankFiles
+from hvdnb.system.files import read_end
 from hvdnb.system.logs import log
 from hvdnb.system.processes import ProcessId, die_with_parent
 from hvdnb.worker.memory_kills import MemoryKills
-from hvdnb.worker.mpi_start import explain_crash
 from hvdnb.worker.rescue import mpi_aborts
 
 _WATCHED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
@@ -46,7 +46,7 @@ def fork_watched_worker(rank: int, host: str, folder: Path, agent: ProcessId | N
     status = _wait(who, worker, parent, agent, files, kills)
     if agent and files.is_ending():
         os._exit(0)
-    reason = _describe(f"Rank {rank} on {host}", status, files, kills)
+    reason = _describe(rank, host, status, files, kills)
     if status < 0 and -status != signal.SIGABRT:
         # Over a network the peers fail at once, and their words may arrive first.
         with suppress(OSError):
@@ -75,7 +75,7 @@ def _leave_launchers_group() -> None:
     os.setpgid(0, 0)
 
 
-def _describe(who: str, status: int, files: RankFiles, kills: MemoryKills) -> str:
+def _describe(rank: int, host: str, status: int, files: RankFiles, kills: MemoryKills) -> str:
     if status >= 0:
         fate = f"exited with status {status}"
     else:
@@ -83,10 +83,13 @@ def _describe(who: str, status: int, files: RankFiles, kills: MemoryKills) -> st
         if -status == signal.SIGKILL and kills.hit_the_worker():
             fate += " for exceeding the memory limit; use less data or fewer workers"
     log.warning("the worker %s", fate)
-    reason = f"{who} {fate}."
+    reason = f"Rank {rank} on {host} {fate}."
     with suppress(OSError):
+        if files.is_starting_mpi() and -status != signal.SIGKILL:
+            said = read_end(files.stderr, 2000)[0].strip() or "MPI_Init gave no reason."
+            return f"{reason}\n{mpi_start_failure(host, said)}"
         # The worker holds this file's descriptor, so its crash report is there.
-        report = explain_crash(files.crash.read_text(errors="replace"))
+        report = files.crash.read_text(errors="replace")
         users_part = re.split(r".* in (?:run_code|call_user_code)\n|Extension modules", report)[0]
         reason = f"{reason}\n{users_part[:2000]}".strip()
         if -status == signal.SIGABRT:  # Native code says why just before it aborts.

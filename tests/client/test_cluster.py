@@ -182,6 +182,11 @@ def test_a_launcher_that_fails_is_quoted_and_leaves_nothing():
     assert not processes_of(str(caught.value).split()[-1])
 
 
+def test_a_setting_that_mpi_cannot_start_with_is_explained():
+    with pytest.raises(ClusterError, match=r"(?s)MPI could not start.*MPI_Init.*OMPI_MCA_btl"):
+        hvdnb.Cluster(workers=2, framework="none", env={"OMPI_MCA_btl": "absent"}).start()
+
+
 def test_a_crash_while_mpi_starts_is_explained(tmp_path):
     # Intel MPI dies like this of a network provider that it lacks.
     (tmp_path / "mpi4py").mkdir()
